@@ -109,7 +109,7 @@ instances:
     target: sm_90a
     name: "{consumers}-{tile_m}x{tile_n}x64-c{cluster}"
     params: {core: tma, tile_m: 256, tile_n: 128, stages: 4, consumers: share,
-             cluster: 1, blocks: 1, b_type: same}
+             cluster: [1, 2], blocks: 1, b_type: same}
     run_on_hardware: true
   - family: xdl_grouped
     target: sm_90a
@@ -122,6 +122,11 @@ instances:
     name: "{consumers}-{tile_m}x{tile_n}x64-c{cluster}"
     params: {core: tma, tile_m: 128, tile_n: 128, stages: 5, consumers: alternate,
              cluster: 1, blocks: 1, b_type: same}
+    run_on_hardware: true
+  - family: xdl_grouped
+    target: sm_90a
+    name: "small-{tile_m}x{tile_n}x64"
+    params: {core: small, tile_m: 128, tile_n: 64, stages: 2, blocks: 4}
     run_on_hardware: true
   - family: xdl_grouped
     target: sm_90a
@@ -199,8 +204,13 @@ instances:
   - family: wmma_contraction
     target: sm_90a
     name: "v3-panels-{tile_m}x{tile_n}x64"
-    params: {core: panels, tile_m: 192, tile_n: 128, stages: 4, consumers: alternate,
+    params: {core: panels, tile_m: 192, tile_n: 128, stages: 4, consumers: share,
              cluster: 2, blocks: 1, b_type: same}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_90a
+    name: "v3-stacks-32x64x16"
+    params: {core: stacks, stages: 5}
     run_on_hardware: true
   - family: wmma_contraction
     target: sm_90a

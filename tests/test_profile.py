@@ -4,6 +4,7 @@ import csv
 import json
 
 import pytest
+from msgspec.structs import replace
 from sample_plugins import source_of
 from support import factory
 
@@ -24,9 +25,10 @@ def test_profile_times_every_instance_and_split(cli, write, device):
     status, out, err = cli("profile", path, *options, *QUICK, "--json")
     assert (status, err) == (0, "")
     rows = json.loads(out)["results"]
-    instances = factory().resolve(factory().read(path).describe(device))
+    splits = {k: replace(factory().read(path), k_batch=k).describe(device) for k in (1, 2, 4)}
+    instances = factory().resolve(splits[1])
     assert sorted((row["instance"], row["k_batch"]) for row in rows) == sorted(
-        (each.id, k_batch) for each in instances for k_batch in (1, 2, 4)
+        (each.id, k_batch) for k_batch in splits for each in factory().resolve(splits[k_batch])
     )
     assert rows == sorted(rows, key=lambda row: row["seconds"])
     assert [r["instance"] for r in rows if r["chosen"] and r["k_batch"] == 1] == [instances[0].id]

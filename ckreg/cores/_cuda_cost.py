@@ -47,6 +47,15 @@ _UNEVEN = 0.36
 
 _LAUNCH = 9500  # of each kernel of the panel core
 
+_SMALL_TILE = 3000
+_SMALL_FOLD = 2000
+_SMALL_STEP = 500
+_SMALL_LINE = 1.5
+_SMALL_ELEMENT = 0.05
+
+_STACK = 5000
+_STACK_STEP = 3000
+
 # And in the gather core.
 _GATHER_TILE = 8100
 _GATHER_STEP = 1220
@@ -143,13 +152,13 @@ def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
 
 def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
     """The time with the best panels, and their rows and columns. They should make whole waves of
-    tiles. A panel is at most half of its operand, but for rounding up to a box."""
+    tiles. A panel is at most a third of its operand, but for rounding up to a box."""
     batches, m, n, k = (int(size[0]) for size in gemm.work)
     steps, width = -(-k // tiling.k), tiling.n * tiling.cluster
     fitting = PANEL_BYTES // (128 * steps) // _tma.BOX * _tma.BOX
 
     def choices(extent: int, tile: int) -> NDArray[Any]:
-        most = min(fitting, -(-extent // (2 * _tma.BOX)) * _tma.BOX)
+        most = min(fitting, -(-extent // (3 * _tma.BOX)) * _tma.BOX)
         return np.array([most, *range(most // tile * tile, 0, -tile)][:32])
 
     rows, columns = choices(m, tiling.m)[:, None], choices(n, width)
@@ -173,6 +182,27 @@ def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
     cycles = cycles + steps * (m * a_line + b_panels * n / across * b_line) / _MULTIPROCESSORS
     i, j = np.unravel_index(cycles.argmin(), cycles.shape)
     return (_START + batches * float(cycles[i, j])) / _CYCLES_PER_SECOND, rows[i, 0], columns[j]
+
+
+def stacks(gemm: Gemm) -> float:
+    batches, m, n, k = (int(size[0]) for size in gemm.work)
+    height = int(gemm.extents[0, 0])
+    count = batches // height * -(-height // 16) * -(-m // 32) * -(-n // _tma.BOX)
+    each = _STACK + _STACK_STEP * -(-k // _tma.BOX)
+    moving = _traffic(gemm)[0] / _MEMORY_BYTES_PER_CYCLE
+    return (
+        float(_START + _overlapped(-(-count // _MULTIPROCESSORS) * each, moving))
+        / _CYCLES_PER_SECOND
+    )
+
+
+def small(gemm: Gemm, tiling: Tiling) -> float:
+    tiles = _Tiles(gemm, tiling, 1)
+    lines = tiles.rows + tiles.columns
+    busy = tiles.steps * (tiling.m * tiling.n / 32 + _SMALL_LINE * lines)
+    busy = busy + _SMALL_ELEMENT * tiles.rows * tiles.columns
+    alone = busy + tiles.steps * _SMALL_STEP + _SMALL_TILE + _SMALL_FOLD * bool(gemm.epilogue)
+    return _seconds(gemm, tiles, _overlapped(busy, alone / tiling.blocks), alone, 1)
 
 
 def _seconds(gemm: Gemm, tiles: _Tiles, each: Cycles, alone: Cycles, splits: int) -> float:

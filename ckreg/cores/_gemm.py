@@ -97,6 +97,16 @@ class Gemm:
             k = -(-k // batches.clip(1))
         return Work(batches, m, n, k)
 
+    @property
+    def folds(self) -> bool:
+        """Whether the epilogue comes to a scale and a bias, then at most one cheap activation."""
+        ops = [step.op for step in self.epilogue]
+        return "gelu" not in ops and not {"relu", "silu", "fast_gelu"} & {*ops[:-1]}
+
+    def varies_along(self, axis: int) -> bool:
+        """Whether any D does."""
+        return bool(self.strides[:, self.first_d : -1, self.modes(axis)].any())
+
     def transposed(self) -> Self:
         """The same product with the parts of A and B, and so of M and N, exchanged."""
         count, modes = self.strides.shape[1:]

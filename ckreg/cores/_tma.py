@@ -1,6 +1,7 @@
 """What Hopper's copy engine can describe. native/src/cuda_tma_maps.cu does the describing."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,37 @@ def _rearranged(gemm: Gemm) -> Gemm | None:
             if (extent := gemm.extents[0, first].prod()) % BOX and extent >= least:
                 kept = min(kept, len(first))
         axes[BATCH][:0], axes[axis] = axes[axis][kept:], axes[axis][:kept]
+    return _with_axes(gemm, axes)
+
+
+@once_for_each
+def stacked(gemm: Gemm) -> Gemm | None:
+    """With B's contiguous index as N, and E's first in the batch. None unless both are of N."""
+    gemm = _rejoined(gemm, N)
+    modes = range(gemm.extents.shape[1])
+    batch, (m, *others), n, k = ([*modes[gemm.modes(axis)]] for axis in range(4))
+    column, layer = (next((i for i in n if gemm.strides[0, t, i] == 1), None) for t in (gemm.b, -1))
+    if column is None or layer is None or column == layer:
+        return None
+    rest = [
+        i for i in (*n, *others, *batch) if i not in (column, layer) and gemm.extents[0, i] != 1
+    ]
+    return _with_axes(gemm, [[layer, *rest], [m], [column], k])
+
+
+def _rejoined(gemm: Gemm, axis: int) -> Gemm:
+    """Undoes the lowering's cutting of short runs from an axis's modes."""
+    extents, strides = gemm.extents[0].copy(), gemm.strides[0]
+    axes = [[*range(len(extents))[gemm.modes(each)]] for each in range(4)]
+    for low, high in itertools.combinations(axes[axis], 2):
+        follows = (strides[:, high] == strides[:, low] * extents[low]).all()
+        if follows and {low, high} <= {*axes[axis]}:
+            extents[low] *= extents[high]
+            axes[axis].remove(high)
+    return _with_axes(dataclasses.replace(gemm, extents=extents[None]), axes)
+
+
+def _with_axes(gemm: Gemm, axes: list[list[int]]) -> Gemm:
     order = [mode for axis in axes for mode in axis]
     return dataclasses.replace(
         gemm,
@@ -75,12 +107,7 @@ def refusal(gemm: Gemm) -> str | None:
 @once_for_each
 def stores_hot(gemm: Gemm) -> bool:
     """Whether most of E is likely to leave by TMA. Only the cost model asks."""
-    ops = [step.op for step in gemm.epilogue]
-    if gemm.dtypes[-1] != gemm.dtypes[0] or "gelu" in ops:
-        return False
-    if {"relu", "silu", "fast_gelu"} & {*ops[:-1]} or gemm.strides[
-        :, gemm.first_d : -1, gemm.modes(M)
-    ].any():
+    if gemm.dtypes[-1] != gemm.dtypes[0] or not gemm.folds or gemm.varies_along(M):
         return False
     for axis, box in (M, BOX), (N, 16):
         first, *others = _runs(gemm, -1, axis)

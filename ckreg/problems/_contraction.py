@@ -63,7 +63,10 @@ class ContractionProblem(ProductProblem, kw_only=True):
             return labels
 
         batch = modes([draw.integer(1, 3) for _ in range(draw.choice([0, 0, 1, 1, 2]))])
-        m, n = modes(_sample_extents(draw)), modes(_sample_extents(draw))
+        # As in a tensor times a matrix: B and the result end with different indices of N.
+        crossed = draw.aligned and not draw.deep and draw.chance(0.2)
+        m = modes(_sample_extents(draw))
+        n = modes(draw.shuffled([8, 16, 24, 72])[:2] if crossed else _sample_extents(draw))
         one_k = draw.chance(0.85 if draw.aligned else 0.4) or draw.deep
         k = modes([draw.depth()] if one_k else _sample_extents(draw))
         if math.prod(sizes.values()) > 2**26:
@@ -79,6 +82,8 @@ class ContractionProblem(ProductProblem, kw_only=True):
             return "".join([*(rest if draw.chance(0.6) else draw.shuffled(rest)), last])
 
         a, b, e = arranged(batch, m, k), arranged(batch, n, k), arranged(batch, m, n)
+        if crossed:
+            b, e = (term.replace(last, "") + last for term, last in zip((b, e), n, strict=True))
         if not draw.aligned and draw.chance(0.15):  # a diagonal, or an index that only A sums
             (label,) = modes([draw.integer(1, 3)])
             a += label * draw.integer(1, 2)

@@ -86,6 +86,9 @@ class Layout {
       dimensions[i] = {uint32_t(mode.extent), uint8_t(mode.axis), mode.stride != 0};
     }
     const int line = box[0] * size_;
+    // Where lines are shorter than 256 bytes, fetching that much reads other tiles' parts of them.
+    const auto promotion =
+        strides[1] < 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
     CUtensorMap map;
     const CUresult status = encode_tiled(
         &map, size_ == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -93,7 +96,7 @@ class Layout {
         line == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
         : line == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                      : CU_TENSOR_MAP_SWIZZLE_32B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
       throw std::runtime_error("cuTensorMapEncodeTiled failed with error " +
                                std::to_string(status));

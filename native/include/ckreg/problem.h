@@ -131,6 +131,8 @@ struct Problem {
   // A promise that each axis has one mode. Given as a constant, it removes the loops over modes.
   bool flat = false;
 
+  CKREG_INLINE Problem at(const uint64_t* others) const { return {header, words, others, flat}; }
+
   CKREG_INLINE int members(Side side) const { return int(header->members[side]); }
   CKREG_INLINE int operand(Side side) const { return side == kA ? 0 : members(kA); }
   CKREG_INLINE int first_d() const { return members(kA) + members(kB); }

@@ -14,6 +14,8 @@ class Schedule {
     static constexpr bool kFlat = false, kRagged = false;
     int64_t tiles, tiles_in_batch, m, n, k;
 
+    CKREG_DEVICE void prefetch() const {}
+
     CKREG_DEVICE bool locate(const Problem&, TileShape shape, int64_t index, Tile& tile) const {
       if (index >= tiles) return false;
       const int64_t within = take_coordinate(index, tiles_in_batch);

@@ -33,6 +33,10 @@ class Schedule {
 
     CKREG_INLINE int64_t last_offset() const { return cuts_k ? k : rows; }
 
+    CKREG_DEVICE void prefetch() const {
+      cuda::prefetch(offsets.data, experts * (offsets.wide ? 8 : 4) * (offsets.stride == 1));
+    }
+
     CKREG_DEVICE bool locate(const Problem&, TileShape shape, int64_t index, Tile& tile) {
       const int lane = threadIdx.x % 32;
       for (; first_expert <= experts; first_expert += 32) {

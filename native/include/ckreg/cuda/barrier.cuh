@@ -39,6 +39,16 @@ struct Barrier {
         "r"(rank)
         : "memory");
   }
+  // Writes a word in a block of the cluster. That block's barrier counts its bytes.
+  CKREG_DEVICE void send(uint32_t rank, int64_t& place, int64_t value) {
+    asm volatile(
+        "{ .reg .b32 to, landed; mapa.shared::cluster.u32 to, %0, %3;"
+        "  mapa.shared::cluster.u32 landed, %1, %3;"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %2, [landed]; }" ::"r"(
+            shared_address(&place)),
+        "r"(shared_address(this)), "l"(value), "r"(rank)
+        : "memory");
+  }
   CKREG_DEVICE void arrive_expecting(uint32_t bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -56,14 +66,31 @@ struct Barrier {
   }
 };
 
-CKREG_DEVICE void prefetch_map(const CUtensorMap* map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+// True in one lane. Unlike a test of the lane's number, it lets the compiler use uniform registers.
+CKREG_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
 }
 
-// For a map in a table, where the copy engine may remember an earlier one.
-CKREG_DEVICE void acquire_map(const CUtensorMap* map) {
-  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
-  prefetch_map(map);
+// For a group's three maps in a table, where the copy engine may remember earlier ones. That stalls
+// its copies, so a block does it once for a run of the group's tiles. A whole warp calls this.
+CKREG_DEVICE void acquire_maps(const CUtensorMap* maps, uint32_t group, uint32_t& acquired) {
+  uint32_t known;
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];"
+               : "=r"(known)
+               : "r"(shared_address(&acquired))
+               : "memory");
+  if (__all_sync(kWholeWarp, known == group)) return;
+  if (elect_one()) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i)
+      asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(maps + i)
+                   : "memory");
+    asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(&acquired)), "r"(group)
+                 : "memory");
+  }
 }
 
 // Where a box starts along each dimension of a tensor map.
@@ -107,21 +134,12 @@ CKREG_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// True in one lane. Unlike a test of the lane's number, it lets the compiler use uniform registers.
-CKREG_DEVICE bool elect_one() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected;
-}
-
+// Orders nothing between the blocks but their barriers' lives, since a fence would take
+// microseconds.
 template <int kBlocks>
 CKREG_DEVICE void sync_cluster() {
-  if constexpr (kBlocks > 1) {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  } else {
-    __syncthreads();
-  }
+  if constexpr (kBlocks > 1)
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 CKREG_DEVICE void sync_warpgroup(int warpgroup) {

@@ -5,6 +5,8 @@
 
 #include "ckreg/cuda/gather_core.cuh"
 #include "ckreg/cuda/panel_core.cuh"
+#include "ckreg/cuda/small_core.cuh"
+#include "ckreg/cuda/stack_core.cuh"
 #include "ckreg/cuda/tma_core.cuh"
 
 namespace ckreg::cuda {
@@ -16,6 +18,10 @@ Kernel* make_typed(const Problem& problem) {
     return new TiledKernel<Schedule, TmaCore<Params, T, Scheduler>>(problem);
   } else if constexpr (Params::core == "panels") {
     return new PanelKernel<Params, T>(problem);
+  } else if constexpr (Params::core == "stacks") {
+    return new StackKernel<Params, T>(problem);
+  } else if constexpr (Params::core == "small") {
+    return new SmallKernel<Params, T>(problem);
   } else {
     return new TiledKernel<Schedule, GatherCore<Params, T, Scheduler>>(problem);
   }

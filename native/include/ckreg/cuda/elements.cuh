@@ -44,6 +44,17 @@ CKREG_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// The greater of each half of two such pairs, or a NaN.
+template <class T>
+CKREG_DEVICE uint32_t greater_pair(uint32_t pair, uint32_t other) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+  } else {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+  }
+  return pair;
+}
+
 // Calls `visit` with a value of the dtype's C++ type. Integer sums never meet floating-point
 // inputs.
 template <bool kFloats, class Visit>

@@ -135,7 +135,7 @@ static __global__ void __launch_bounds__(kReduceThreads, kReduceBlocks)
   constexpr int kPitch = kReduceColumns + 1;
   __shared__ Acc sums[kReduceRows * kPitch];
   __shared__ int64_t words[ProblemParameter::kWords];
-  parameter.copy_words(words);
+  parameter.copy_words<kReduceThreads>(words);
   __syncthreads();
   const Problem problem = parameter.view(Scheduler::kFlat, words);
   const int across = (shape.n + kReduceColumns - 1) / kReduceColumns,

@@ -103,7 +103,7 @@ static __global__ void __launch_bounds__(kGatherThreads, Params::blocks)
       *static_cast<Memory*>(__cvta_shared_to_generic(remembered(shared_address(bytes))));
   const Tile& tile = memory.tile;
   const Problem problem = launch.problem.view(Scheduler::kFlat, memory.words);
-  launch.problem.copy_words(memory.words);
+  launch.problem.template copy_words<kGatherThreads>(memory.words);
   if (threadIdx.x == 0) {
     memory.scheduler = launch.scheduler;
     memory.a.known_group = memory.b.known_group = memory.storer.known_group = -1;
@@ -167,7 +167,7 @@ class GatherCore {
 
   static constexpr TileShape kShape = kGatherShape<Params>;
 
-  static int64_t table_bytes(const Problem&) { return 0; }
+  int64_t table_bytes() const { return 0; }
 
   GatherCore(const Problem& problem, int64_t work) {
     const DeviceScope scope(problem);

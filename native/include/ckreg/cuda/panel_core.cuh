@@ -1,5 +1,6 @@
 // For large 16-bit operands that TMA cannot describe: packs a panel of each into a buffer that it
-// can, multiplies the two with the TMA core, and goes on to the next pair.
+// can, multiplies the two with the TMA core, and goes on to the next pair. Each operand has two
+// buffers, so that the next panel is packed beside the product.
 //
 // The family's words are the rows of A and the columns of B in a panel, both multiples of 64.
 #pragma once
@@ -11,7 +12,8 @@
 
 namespace ckreg::cuda {
 
-constexpr int kPackRows = 64, kPackSteps = 4;
+// A block fits in the shared memory and the registers that the product leaves.
+constexpr int kPackRows = 64, kPackSteps = 3;
 
 // `panel` says which rows. Each gets a line of `pitch` elements, with K in order.
 template <class T>
@@ -22,7 +24,8 @@ static __global__ void __launch_bounds__(kGatherThreads, 4)
   __shared__ __align__(1024) char steps[kPackSteps][kPackRows * kLineBytes];
   __shared__ int64_t words[ProblemParameter::kWords];
   __shared__ Loader loader;
-  parameter.copy_words(words);
+  let_next_kernel_start();
+  parameter.copy_words<kGatherThreads>(words);
   loader.known_group = -1;
   __syncthreads();
   const Problem problem = parameter.view(false, words);
@@ -56,11 +59,15 @@ static __global__ void __launch_bounds__(kGatherThreads, 4)
             *reinterpret_cast<const uint4*>(steps[step] + chunk_offset(row, chunk));
     __syncthreads();
   }
+  // The product before may still be running, and this kernel must not end before it.
+  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_previous_kernel();
 }
 
 struct PanelScheduler {
   static constexpr bool kFlat = false, kRagged = false;
   Tile panel;
+
+  CKREG_DEVICE void prefetch() const {}
 
   CKREG_DEVICE bool locate(const Problem&, TileShape shape, int64_t index, Tile& tile) const {
     if (index >= shape.count(panel.rows, panel.columns)) return false;
@@ -97,15 +104,20 @@ class PanelKernel final : public Kernel {
       }
       words_.push_back(packed);
     }
+    const DeviceScope scope(problem);
+    check(cudaFuncSetAttribute(pack_panel<T>, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared));
     if (ProblemParameter::table_bytes(problem, problem.tensors()) ||
         std::min(size_[kA], size_[kB]) <= 0)
       throw std::invalid_argument("this problem cannot be packed");
   }
 
-  int64_t workspace_bytes() const override { return (size_[kA] + size_[kB]) * pitch_ * sizeof(T); }
+  int64_t workspace_bytes() const override {
+    return 2 * (size_[kA] + size_[kB]) * pitch_ * sizeof(T);
+  }
 
   void launch(const Buffers& buffers) const override {
-    const Problem problem{problem_.header, problem_.words, buffers.addresses};
+    const Problem problem = problem_.at(buffers.addresses);
     const auto stream = static_cast<cudaStream_t>(buffers.stream);
     const DeviceScope scope(problem);
     const Group group = problem.group(0);
@@ -115,17 +127,22 @@ class PanelKernel final : public Kernel {
 
     Tile panel = {};
     panel.k_end = group.extent(kK);
+    int packs[2] = {};
+    bool started = false;
     const auto pack = [&](Side side, int64_t first) {
       const int count = int(lesser(size_[side], group.extent(side == kA ? kM : kN) - first));
       (side == kA ? panel.m : panel.n) = first;
       (side == kA ? panel.rows : panel.columns) = count;
-      T* buffer = reinterpret_cast<T*>(buffers.workspace) + (side == kB) * size_[kA] * pitch_;
+      T* buffer = reinterpret_cast<T*>(buffers.workspace) +
+                  ((side == kB) * 2 * size_[kA] + packs[side]++ % 2 * size_[side]) * pitch_;
       const int64_t down = ceil_div(count, kPackRows);
       const dim3 grid(lesser(ceil_div(pitch_, kPackSteps * kTmaStep),
-                             ceil_div(8 * multiprocessors(problem), down)),
+                             ceil_div(4 * multiprocessors(problem), down)),
                       down);
-      pack_panel<<<grid, kGatherThreads, 0, stream>>>(original, panel, side, buffer, pitch_);
-      check(cudaGetLastError());
+      cudaLaunchAttribute overlap = may_overlap(started);
+      const cudaLaunchConfig_t config{grid, dim3(kGatherThreads), 0, stream, &overlap, 1};
+      check(cudaLaunchKernelEx(&config, pack_panel<T>, original, panel, side, buffer, pitch_));
+      started = true;
       addresses[side] = uintptr_t(buffer) - first * pitch_ * sizeof(T);  // where row zero would be
     };
 
@@ -137,7 +154,7 @@ class PanelKernel final : public Kernel {
         for (int64_t j = 0; j < across; ++j) {
           if (i == 0 || j > 0) pack(kB, (i % 2 ? across - 1 - j : j) * size_[kB]);
           core_.launch(packed, {{packed, problem.tensors(), nullptr}, {panel}, {nullptr, 0}},
-                       nullptr, stream);
+                       nullptr, stream, true);
         }
       }
     }

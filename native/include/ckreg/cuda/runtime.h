@@ -30,6 +30,13 @@ int multiprocessors(const Problem& problem);
 // `source` may be freed at once, and a captured graph holds its own copy.
 void upload(void* destination, const void* source, int64_t bytes, cudaStream_t stream);
 
+// Lets a kernel start as soon as the one before it has called let_next_kernel_start.
+inline cudaLaunchAttribute may_overlap(bool allowed) {
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = allowed;
+  return attribute;
+}
+
 // A problem as a kernel parameter. One that does not fit lies in a table in the workspace.
 struct ProblemParameter {
   static constexpr int kWords = 120;
@@ -45,7 +52,9 @@ struct ProblemParameter {
 
   // Into shared memory, since reads of a parameter through a pointer queue behind the operands. A
   // warp reads different words one after another, so all of a block's warps share them.
+  template <int kThreads>
   __device__ __forceinline__ void copy_words(int64_t* copy) const {
+    static_assert(kThreads >= 2 * kWords);
     if (const int word = threadIdx.x / 2; word < kWords && !table) copy[word] = words[word];
   }
 

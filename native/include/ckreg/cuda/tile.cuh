@@ -14,7 +14,8 @@
 //
 //   bool locate(const Problem&, TileShape, int64_t index, Tile&)
 //
-// with indices that never decrease, until it answers false.
+// with indices that never decrease, until it answers false. Before that, all of a grid may call its
+// `prefetch()`, which asks L2 for whatever `locate` reads.
 #pragma once
 
 #include "ckreg/problem.h"
@@ -37,6 +38,18 @@ CKREG_DEVICE void prefetch(const void* first, int64_t bytes) {
   const uint32_t own = 32 * (blockIdx.x * blockDim.x + threadIdx.x);
   if (own < bytes)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(first) + own));
+}
+
+// For a kernel that was launched with `may_overlap`, and the one before it.
+CKREG_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+CKREG_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // The cores give it as a constant, which turns the divisions into shifts.
@@ -62,7 +75,7 @@ struct Tile {
   bool zero;  // write zeros: no product and no epilogue
 
   // Becomes tile `index` of the rows from `m_begin` to `m_end`.
-  CKREG_DEVICE void cut(int64_t m_begin, int64_t m_end, int64_t n_end, TileShape shape,
+  CKREG_INLINE void cut(int64_t m_begin, int64_t m_end, int64_t n_end, TileShape shape,
                         int64_t index) {
     // Tiles that run together form a square, whose operands stay in L2.
     constexpr int kBandRows = 2048;

@@ -28,7 +28,7 @@ class TiledKernel final : public Kernel {
     if (double(splits) * schedule_.elements * sizeof(Acc) > 0x1p62) throw std::bad_alloc();
     problem_table_ = reserve(ProblemParameter::table_bytes(problem, address_count_));
     schedule_table_ = reserve(schedule_.table_bytes);
-    core_table_ = reserve(Core::table_bytes(problem));
+    core_table_ = reserve(core_.table_bytes());
     partial_sums_ = reserve(splits > 1 ? splits * schedule_.elements * sizeof(Acc) : 0);
   }
 
@@ -36,7 +36,7 @@ class TiledKernel final : public Kernel {
 
   void bind(const Buffers& buffers) const override {
     if (!workspace_bytes_) return;
-    const Problem problem{problem_.header, problem_.words, buffers.addresses, problem_.flat};
+    const Problem problem = problem_.at(buffers.addresses);
     const auto stream = static_cast<cudaStream_t>(buffers.stream);
     const DeviceScope scope(problem);
     ProblemParameter::bind(problem, address_count_, buffers.workspace + problem_table_, stream);
@@ -46,7 +46,7 @@ class TiledKernel final : public Kernel {
 
   void launch(const Buffers& buffers) const override {
     if (!schedule_.tiles) return;
-    const Problem problem{problem_.header, problem_.words, buffers.addresses, problem_.flat};
+    const Problem problem = problem_.at(buffers.addresses);
     const auto stream = static_cast<cudaStream_t>(buffers.stream);
     const DeviceScope scope(problem);
     const int64_t splits = problem.header->k_batch;

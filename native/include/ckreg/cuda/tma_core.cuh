@@ -6,12 +6,11 @@
 #include <vector>
 
 #include "ckreg/cuda/tiled_kernel.cuh"
+#include "ckreg/cuda/tma_dealer.cuh"
 #include "ckreg/cuda/tma_epilogue.cuh"
 #include "ckreg/cuda/tma_pipeline.cuh"
 
 namespace ckreg::cuda {
-
-constexpr int kTmaThreads = 3 * kWarpgroup;
 
 template <class Shape>
 struct TmaMemory {
@@ -21,6 +20,9 @@ struct TmaMemory {
   Barrier full[Shape::kStages], empty[Shape::kStages];
   Barrier placed[Shape::kJobs], folded[Shape::kJobs], done[Shape::kJobs];
   Barrier turn[2];
+  Dealer<Shape::kCluster> dealer;
+  Dimensions dimensions;
+  uint32_t acquired;  // a group whose maps the block may use
   static constexpr int kWords = Shape::kTileM < 256 ? ProblemParameter::kWords : 0;  // if they fit
   int64_t words[greater(kWords, 1)];
 };
@@ -36,10 +38,17 @@ struct MapSource {
   }
 };
 
+// A warp reads different parameters one after another, so several warps share them.
+CKREG_DEVICE void copy_dimensions(Dimensions& copy, const Dimensions& parameter) {
+  const uint32_t own = (kTmaThreads - 1 - threadIdx.x) / 4;
+  if (own < 3 * 5) copy.of[own / 5][own % 5] = parameter.of[own / 5][own % 5];
+}
+
 template <class Params, class T, class Scheduler>
-static __global__ void __launch_bounds__(kTmaThreads, Params::blocks)
+static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundThreads,
+                                         Params::blocks)
     tma_kernel(const __grid_constant__ MapSource source,
-               const __grid_constant__ Launch<Scheduler> launch) {
+               const __grid_constant__ Launch<Scheduler> launch, Counter* const counter) {
   using Shape = TmaShape<Params, T, Scheduler>;
   constexpr int kCluster = Shape::kCluster;
   extern __shared__ __align__(1024) char bytes[];
@@ -53,6 +62,7 @@ static __global__ void __launch_bounds__(kTmaThreads, Params::blocks)
     return launch.problem.view(Shape::kFlat, memory.kWords ? memory.words : nullptr);
   };
 
+  launch.scheduler.prefetch();
   if (source.table) {
     prefetch(source.table, header.groups * sizeof(GroupMaps));
     if (launch.problem.table)
@@ -65,10 +75,13 @@ static __global__ void __launch_bounds__(kTmaThreads, Params::blocks)
     for (Barrier& barrier : memory.folded) barrier.init(32);
     for (Barrier& barrier : memory.done) barrier.init(8 + 2);
     for (Barrier& barrier : memory.turn) barrier.init(4);
+    memory.dealer.init();
+    memory.acquired = ~0u;
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  if (warp == 1 && lane < 3 && !source.table) prefetch_map(source.only.of + lane);
-  if (memory.kWords) launch.problem.copy_words(memory.words);
+  if (memory.kWords) launch.problem.template copy_words<kTmaThreads>(memory.words);
+  if (!Shape::kFlat) copy_dimensions(memory.dimensions, source.dimensions);
+  __syncthreads();
   sync_cluster<kCluster>();
 
   // In this order the assembler puts the planners first, in the code that a launch prefetches.
@@ -101,7 +114,7 @@ static __global__ void __launch_bounds__(kTmaThreads, Params::blocks)
                               : storer.store_general(sums, job, view());
         } else if (Shape::kRagged && header.gate != Gate::none) {
           storer.template store_hot<true, Shape::kRagged>(sums, job, map);
-        } else if (Op(job.activation) != Op::add) {
+        } else if (Op(job.epilogue.activation) > Op::relu) {
           storer.template store_hot<true, false>(sums, job, map);
         } else {
           storer.template store_hot<false, false>(sums, job, map);
@@ -117,14 +130,22 @@ static __global__ void __launch_bounds__(kTmaThreads, Params::blocks)
     if (warp < 2) {
       // Loaders.
       const bool ragged_k = Shape::kRagged && header.ragged_k;
+      wait_for_previous_kernel();
+      let_next_kernel_start();
+      const auto want_next = [&] {
+        if (counter) memory.dealer.want((at.slot + 1) % Shape::kPlanners);
+      };
       for (const bool elected = elect_one(); elected; at.next()) {
         memory.placed[at.slot].wait(at.lap);
         const Job<Shape>& job = memory.jobs[at.slot];
-        if (job.steps < 0) break;
+        if (job.steps < 0) {
+          if (warp == kB) want_next();  // or the other planner would never learn it
+          break;
+        }
         if (warp == kA) {
-          pipeline.template fill<kA>(job, source.maps(job.tile) + kA, ragged_k, rank);
+          pipeline.template fill<kA>(job, source.maps(job.tile) + kA, ragged_k, rank, [] {});
         } else {
-          pipeline.template fill<kB>(job, source.maps(job.tile) + kB, ragged_k, rank);
+          pipeline.template fill<kB>(job, source.maps(job.tile) + kB, ragged_k, rank, want_next);
         }
         memory.done[at.slot].arrive();
       }
@@ -132,27 +153,27 @@ static __global__ void __launch_bounds__(kTmaThreads, Params::blocks)
       // Planners. They take the block's tiles in turn, since each waits mostly on memory.
       const Problem problem = view();
       Scheduler scheduler = launch.scheduler;
-      const int clusters = gridDim.x / kCluster;
-      int64_t index = blockIdx.x / kCluster + (warp - 2) * clusters;
       constexpr TileShape kShape = Shape::kShape;
       at.skip(warp - 2);
-      for (Tile whole; locate_work<kTmaStep>(scheduler, problem, kShape, index, whole);
-           index += Shape::kPlanners * clusters, at.skip(Shape::kPlanners)) {
+      for (int round = warp - 2;; round += Shape::kPlanners, at.skip(Shape::kPlanners)) {
+        const int64_t index = memory.dealer.deal(round, counter);
+        Tile whole;
+        if (!locate_work<kTmaStep>(scheduler, problem, kShape, index, whole)) break;
         const Tile tile = whole.part(0, Shape::kTileM, rank * Shape::kTileN, Shape::kTileN);
 
         const GroupMaps::Facts facts =
             source.table ? source.table[tile.group].facts : source.only.facts;
-        if (source.table && lane < 3) acquire_map(source.maps(tile) + lane);
+        if (source.table) acquire_maps(source.maps(tile), uint32_t(tile.group), memory.acquired);
 
         Job<Shape>& job = memory.jobs[at.slot];
         memory.done[at.slot].wait(at.lap ^ 1);
-        place_boxes(job, tile, facts, header, source.dimensions);
+        place_boxes(job, tile, facts, header, memory.dimensions);
         if (lane == 0) {
           job.tile = tile, job.facts = facts;
           job.steps = int(tile.k_end - tile.k_begin + kTmaStep - 1) / kTmaStep;
         }
         memory.placed[at.slot].arrive();
-        fold_epilogue(job, problem, tile, facts.store_width);
+        job.epilogue.fold(problem, tile, Shape::kWeightScale, facts.store_width);
         memory.folded[at.slot].arrive();
       }
       memory.done[at.slot].wait(at.lap ^ 1);
@@ -161,7 +182,7 @@ static __global__ void __launch_bounds__(kTmaThreads, Params::blocks)
     }
   }
   // A block's barriers must outlive the signals that the others send to them.
-  if constexpr (kCluster > 1) sync_cluster<kCluster>();
+  sync_cluster<kCluster>();
 }
 
 template <class Params, class T, class Scheduler>
@@ -173,13 +194,12 @@ class TmaCore {
 
   static constexpr TileShape kShape = Shape::kShape;
 
-  static int64_t table_bytes(const Problem& problem) {
-    return problem.header->groups > 1 ? problem.header->groups * sizeof(GroupMaps) : 0;
-  }
-
-  TmaCore(const Problem& problem, int64_t work) {
+  TmaCore(const Problem& problem, int64_t work)
+      : map_bytes_(problem.header->groups > 1 ? problem.header->groups * sizeof(GroupMaps) : 0) {
     const DeviceScope scope(problem);
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared));
     cluster_.id = cudaLaunchAttributeClusterDimension;
     cluster_.val.clusterDim = {Shape::kCluster, 1, 1};
     config_ = {dim3(Shape::kCluster), dim3(kTmaThreads), kBytes, nullptr, &cluster_,
@@ -187,29 +207,38 @@ class TmaCore {
     int resident = multiprocessors(problem) * Params::blocks;
     if (Shape::kCluster > 1) check(cudaOccupancyMaxActiveClusters(&resident, kKernel, &config_));
     config_.gridDim.x *= lesser<int64_t>(work, resident);
+    claims_ =
+        Params::blocks == 1 && !Shape::kBesidePacker && pays_to_claim(problem, work / resident);
   }
   TmaCore(const TmaCore&) = delete;
 
+  int64_t table_bytes() const { return map_bytes_ + claims_ * sizeof(Counter); }
+
   void bind(const Problem& problem, char* table, cudaStream_t stream) const {
-    if (!table_bytes(problem)) return;
+    if (!map_bytes_) return;
     std::vector<GroupMaps> all(problem.header->groups);
     Dimensions unused;
     for (size_t group = 0; group < all.size(); ++group)
       all[group] = describe_group(problem, group, Shape::kARows, unused);
-    upload(table, all.data(), table_bytes(problem), stream);
+    upload(table, all.data(), map_bytes_, stream);
   }
 
-  void launch(const Problem& problem, const Launch<Scheduler>& launch, const char* table,
-              cudaStream_t stream) const {
+  // With `overlaps`, only the loads wait for the kernel before.
+  void launch(const Problem& problem, const Launch<Scheduler>& launch, char* table,
+              cudaStream_t stream, bool overlaps = false) const {
     MapSource source = {};
-    if (table_bytes(problem)) {
+    if (map_bytes_) {
       source.table = reinterpret_cast<const GroupMaps*>(table);
     } else {
       source.only = describe_group(problem, 0, Shape::kARows, source.dimensions);
     }
     cudaLaunchConfig_t config = config_;
     config.stream = stream;
-    check(cudaLaunchKernelEx(&config, kKernel, source, launch));
+    Counter* const counter = claims_ ? reinterpret_cast<Counter*>(table + map_bytes_) : nullptr;
+    if (counter) clear_counter<<<1, 1, 0, stream>>>(counter);
+    cudaLaunchAttribute attributes[] = {may_overlap(overlaps || counter), cluster_};
+    config.attrs = attributes, ++config.numAttrs;
+    check(cudaLaunchKernelEx(&config, kKernel, source, launch, counter));
   }
 
  private:
@@ -218,6 +247,8 @@ class TmaCore {
   static_assert(kBytes + 1024 <= 228 * 1024 / Params::blocks,
                 "too many stages for Hopper's shared memory");
 
+  int64_t map_bytes_;
+  bool claims_;
   cudaLaunchAttribute cluster_;
   cudaLaunchConfig_t config_;
 };

@@ -6,25 +6,15 @@
 
 namespace ckreg::cuda {
 
-// Registers can be indexed only by constants. This finds one by halving the range.
-template <int kBegin, int kEnd, class Visit>
-CKREG_DEVICE void visit_constant(int value, Visit visit) {
-  constexpr int kMiddle = (kBegin + kEnd) / 2;
-  if constexpr (kBegin == kMiddle) {
-    visit(std::integral_constant<int, kBegin>());
-    asm volatile("" ::"n"(kBegin));  // or the branches would be merged into one that selects
-  } else if (value < kMiddle) {
-    visit_constant<kBegin, kMiddle>(value, visit);
-  } else {
-    visit_constant<kMiddle, kEnd>(value, visit);
-  }
-}
-
 template <class Shape>
 struct Storer {
   using T = typename Shape::Element;
   using Sums = float[Shape::kBlocks][Shape::kTileM / 2];
-  static constexpr int kBuffers = lesser(2, Shape::kABoxes* Shape::kBlocks);
+  // int8 weights leave room to stage a whole tile, which then needs no barrier for each box.
+  static constexpr bool kWhole =
+      Shape::kInt8 && Shape::kFlat && Shape::kBlocks == 1 && Shape::kStages <= 4;
+  static constexpr int kBuffers =
+      kWhole ? Shape::kABoxes : lesser(2, Shape::kABoxes* Shape::kBlocks);
   static constexpr int kPieceRows = 32, kDown = Shape::kTileM / kPieceRows, kPitch = kBoxRows + 1;
   static constexpr int kStagingBytes = round_up(
       greater<int>(kBuffers * Shape::kABoxBytes, kPieceRows * kPitch * sizeof(float)), 1024);
@@ -40,8 +30,10 @@ struct Storer {
   template <bool kActivated, bool kGated>
   CKREG_DEVICE void store_hot(const Sums& sums, const Job<Shape>& job, const CUtensorMap* map) {
     const int lane = threadIdx.x % 32, rows = job.tile.rows, columns = job.tile.columns;
-    const Op activation = Op(job.activation);
+    const Op activation = Op(job.epilogue.activation);
     const SigmoidGate gate = SigmoidGate::of(activation);
+    const float floor = activation == Op::relu ? 0 : -INFINITY;
+    const uint32_t least = pack<T>(floor, floor);
     // A box is one or more pieces of `chunks` times eight columns, each swizzled on its own.
     // A warp has two chunks of 16 rows at a time, or under a gate one chunk of 32.
     constexpr int kRowsAtOnce = kGated ? 32 : 16;
@@ -60,11 +52,11 @@ struct Storer {
     for (int block = 0; block < Shape::kBlocks; ++block) {
       const int box = first_box + block, column = box * kBoxRows + warp * 16 + lane / 4;
       if (box * kBoxRows >= columns) break;
-      const float scale[2] = {job.scale[column], job.scale[column + 8]};
-      const float bias[2] = {job.bias[column], job.bias[column + 8]};
+      const float scale[2] = {job.epilogue.scale[column], job.epilogue.scale[column + 8]};
+      const float bias[2] = {job.epilogue.bias[column], job.epilogue.bias[column + 8]};
       const bool stores =
           Shape::kFlat ? warp == 0 : warp * chunks * 8 < lesser(kBoxRows, columns - box * kBoxRows);
-#pragma unroll(kActivated ? 1 : kDown)
+#pragma unroll(kActivated && (!kWhole || kGated) ? 1 : kDown)
       for (int piece = 0; piece < kDown; ++piece) {
         float x[16];
         visit_constant<0, Shape::kBlocks * kDown>(block * kDown + piece, [&](auto known) {
@@ -73,7 +65,7 @@ struct Storer {
             x[i] = fmaf(sums[known / kDown][known % kDown * 16 + i], scale[i / 2 % 2],
                         bias[i / 2 % 2]);
         });
-        if (kActivated && activation == Op::relu) {
+        if (kGated && activation == Op::relu) {
 #pragma unroll
           for (int i = 0; i < 16; i += kGated ? 4 : 2) x[i] = relu(x[i]), x[i + 1] = relu(x[i + 1]);
         } else if (kActivated) {
@@ -85,26 +77,33 @@ struct Storer {
         for (int i = 0; i < 16; i += kGated ? 4 : 2) {
           if constexpr (kGated) x[i] *= x[i + 2], x[i + 1] *= x[i + 3];
           pairs[i * 8 / kRowsAtOnce] = pack<T>(x[i], x[i + 1]);
+          if constexpr (!kActivated) pairs[i / 2] = greater_pair<T>(pairs[i / 2], least);
         }
 
         // Two pieces fill a box.
-        if (piece % 2 == 0) wait_for_stores<kBuffers - 1>(), sync_warpgroup(consumer);
+        if (kWhole ? piece == 0 : piece % 2 == 0)
+          wait_for_stores<kWhole ? 0 : kBuffers - 1>(), sync_warpgroup(consumer);
+        if (kWhole) buffer = piece / 2 * Shape::kABoxBytes;
 #pragma unroll
         for (int row = 0; row < kPieceRows; row += kRowsAtOnce)
           store_matrices_transposed(own + buffer + (piece % 2 * kPieceRows + row) * line_bytes,
                                     pairs + row * 4 / kRowsAtOnce);
         const bool last = piece + 1 == kDown || (piece + 1) * kPieceRows >= rows;
-        if (piece % 2 == 0 && piece + 1 < kDown && (!kActivated || !last)) continue;
+        if (kWhole ? !last : piece % 2 == 0 && piece + 1 < kDown && (!kActivated || !last))
+          continue;
         publish_to_async_proxy();
         sync_warpgroup(consumer);
-        if (stores && elect_one()) {
+        // A warp stores a box of a whole tile, or else a piece of one box.
+        const int down = kWhole ? warp : piece / 2;
+        if ((kWhole ? warp * Shape::kARows < rows : stores) && elect_one()) {
           Corner corner = job.e_columns[box * Shape::kEPieces + (Shape::kFlat ? 0 : warp)];
 #pragma unroll
-          for (int i = 1; i < 5; ++i) corner.at[i] += job.e_rows[piece / 2].at[i];
-          store_box(staging + buffer + warp * piece_bytes, map, corner);
+          for (int i = 1; i < 5; ++i) corner.at[i] += job.e_rows[down].at[i];
+          store_box(staging + (kWhole ? warp * Shape::kABoxBytes : buffer + warp * piece_bytes),
+                    map, corner);
         }
         commit_stores();
-        if (kBuffers > 1) buffer ^= Shape::kABoxBytes;
+        if (kBuffers > 1 && !kWhole) buffer ^= Shape::kABoxBytes;
         if (last) break;
       }
     }
@@ -118,7 +117,7 @@ struct Storer {
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
       const int column = (first_box + block) * kBoxRows + warp * 16 + lane / 4;
-      const float scale[2] = {job.scale[column], job.scale[column + 8]};
+      const float scale[2] = {job.epilogue.scale[column], job.epilogue.scale[column + 8]};
       const int left[2] = {column < job.tile.columns ? rows - lane % 4 * 2 : 0,
                            column + 8 < job.tile.columns ? rows - lane % 4 * 2 : 0};
       float* place = partial.of<float>(job.tile, pitch) + lane % 4 * 2 * pitch + column;
@@ -143,7 +142,7 @@ struct Storer {
       const Tile tile =
           job.tile.part(piece % kDown * kPieceRows, kPieceRows, first_column, kBoxRows);
       if (tile.rows <= 0 || tile.columns <= 0) continue;
-      const float* scales = job.scale + first_column + warp * 16 + threadIdx.x % 32 / 4;
+      const float* scales = job.epilogue.scale + first_column + warp * 16 + threadIdx.x % 32 / 4;
       const float scale[2] = {scales[0], scales[8]};
       sync_warpgroup(consumer);
       visit_constant<0, Shape::kBlocks * kDown>(piece, [&](auto known) {

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "ckreg/cuda/barrier.cuh"
-#include "ckreg/cuda/columns.cuh"
+#include "ckreg/cuda/folded_epilogue.cuh"
 #include "ckreg/cuda/tma_maps.h"
 #include "ckreg/cuda/wgmma.cuh"
 
 namespace ckreg::cuda {
 
-constexpr int kTmaStep = 64;
+constexpr int kTmaStep = 64, kTmaThreads = 3 * kWarpgroup;
 
 template <class Params, class T, class Scheduler>
 struct TmaShape {
@@ -34,8 +34,12 @@ struct TmaShape {
   static constexpr int kJobs = kInTurns ? 6 : 2, kPlanners = 2;
   // A multiprocessor has 504 registers for each thread of a helper and two consumer warpgroups.
   static constexpr int kSums = kBlocks * kTileM / 2;
-  static constexpr int kConsumerRegisters = kSums <= 128 ? 200 : 224;
-  static constexpr int kHelperRegisters = 504 - 2 * kConsumerRegisters;
+  // The panel core leaves 128 of them to a block that packs, by asking as if for a fourth
+  // warpgroup.
+  static constexpr bool kBesidePacker = Params::core == "panels";
+  static constexpr int kBoundThreads = kTmaThreads + kBesidePacker * kWarpgroup;
+  static constexpr int kConsumerRegisters = kBesidePacker ? 152 : kSums <= 128 ? 200 : 224;
+  static constexpr int kHelperRegisters = (kBesidePacker ? 384 : 504) - 2 * kConsumerRegisters;
   static_assert(kTileM % kGranule == 0 && kTileM <= 256 && kBlocks >= 1);
 };
 
@@ -49,9 +53,7 @@ struct Job {
   Corner a[Shape::kABoxes], b[Shape::kBBoxes];
   Corner e_rows[Shape::kABoxes], e_columns[Shape::kBBoxes * Shape::kEPieces];
 
-  // These are ready later, in time for the epilogue.
-  uint8_t activation;  // Op::add for none
-  float scale[Shape::kTileN], bias[Shape::kTileN];
+  FoldedEpilogue<Shape::kTileN> epilogue;  // ready later than the rest
 };
 
 CKREG_DEVICE Corner corner_at(const Dimension (&dimensions)[5], uint32_t batch, uint32_t row,
@@ -108,53 +110,6 @@ CKREG_DEVICE void place_boxes(Job<Shape>& job, const Tile& tile, GroupMaps::Fact
       : e_column < 0 ? job.e_rows + e_row
                      : job.e_columns + e_column) = corner;
   }
-}
-
-// B's later members are constant along K, so they scale the sums. A hot epilogue's affine steps
-// fold into the same scale and one bias.
-template <class Shape>
-CKREG_DEVICE void fold_epilogue(Job<Shape>& job, const Problem& problem, const Tile& tile,
-                                bool hot) {
-  constexpr int kEach = Shape::kTileN / 32;
-  const int lane = threadIdx.x % 32;
-  Affine affine[kEach];
-#pragma unroll
-  for (Affine& each : affine) each.scale = Shape::kWeightScale;
-  Op activation = Op::add;
-  const int unused = tile.k_begin == tile.k_end ? problem.members(kB) - 1 : 0;  // by an empty sum
-  int tensor = problem.operand(kB) + 1 + unused;
-  const int steps = problem.members(kB) - 1 + (hot ? problem.step_count() : 0);
-#pragma unroll 1
-  for (int i = unused; i < (tile.zero || tile.columns <= 0 ? 0 : steps); ++i) {
-    const Step step = problem.combine(kB)[i];  // the epilogue's steps follow B's
-    if (step.op >= Op::relu) {
-      activation = step.op;
-      break;
-    }
-    float d[kEach] = {};
-    if (step.reads_tensor()) {
-      const Group group = problem.group(tile.group);
-      const Modes columns = group.modes(tensor, kN);
-      int64_t offsets[kEach];
-#pragma unroll
-      for (int j = 0; j < kEach; ++j)
-        offsets[j] =
-            columns.offset(Columns(group).source(tile.n + lesser(lane + 32 * j, tile.columns - 1)));
-      const int64_t batch = group.modes(tensor, kBatch).offset(tile.batch);
-      visit_dtype<true>(problem.dtype(tensor), [&]<class D>(D) {
-#pragma unroll
-        for (int j = 0; j < kEach; ++j)
-          d[j] = convert<float>(reinterpret_cast<const D*>(group.base(tensor))[batch + offsets[j]]);
-      });
-      ++tensor;
-    }
-#pragma unroll
-    for (int j = 0; j < kEach; ++j) affine[j].fold(step, d[j]);
-  }
-#pragma unroll
-  for (int j = 0; j < kEach; ++j)
-    job.scale[lane + 32 * j] = affine[j].scale, job.bias[lane + 32 * j] = affine[j].bias;
-  if (lane == 0) job.activation = uint8_t(activation);
 }
 
 }  // namespace ckreg::cuda

@@ -24,8 +24,10 @@ struct Pipeline {
   Ring<Shape::kStages> at;
 
   // The blocks of a cluster have the same rows, so each fetches its share of A for all of them.
-  template <Side kSide>
-  CKREG_DEVICE void fill(const Job<Shape>& job, const CUtensorMap* map, bool ragged_k, int rank) {
+  // `nearly_done` is called once, early enough for the next job to be planned in time.
+  template <Side kSide, class NearlyDone>
+  CKREG_DEVICE void fill(const Job<Shape>& job, const CUtensorMap* map, bool ragged_k, int rank,
+                         NearlyDone nearly_done) {
     constexpr int kBoxes = kSide == kA ? Shape::kABoxes : Shape::kBBoxes;
     constexpr int kRows = kSide == kA ? Shape::kARows : kBoxRows,
                   kSharers = kSide == kA ? Shape::kCluster : 1;
@@ -42,6 +44,9 @@ struct Pipeline {
       if (Shape::kFlat && kSide == kA)
         corners[i].at[3] = corners[i].at[4] = 0;  // constants are free
     }
+    constexpr int kLead = 8;  // steps
+    int until_signal = job.steps - kLead;
+    if (until_signal <= 0) nearly_done();
 
 #pragma unroll 1
     for (int k = int(job.tile.k_begin); k < k_end; k += kTmaStep, at.next()) {
@@ -63,26 +68,28 @@ struct Pipeline {
         for (int place = 0; place < 3; ++place) corner.at[place] += moves[place];
         load_box<kSharers>(destination + i * kSharers * kBytes, map, corner, full[at.slot]);
       }
+      if (--until_signal == 0) nearly_done();
     }
   }
 
   // Adds a job's products to the sums, with the narrowest instruction that covers its rows.
   // `issued` is called once the tensor cores have all of their work.
-  template <int kWidth = Shape::kTileM, class Issued>
+  template <class Issued>
   CKREG_DEVICE void multiply(Sums& sums, const Job<Shape>& job, int first_box, Issued issued) {
-    if constexpr (kWidth > Shape::kGranule) {
-      if (job.tile.rows <= kWidth - Shape::kGranule)
-        return multiply<kWidth - Shape::kGranule>(sums, job, first_box, issued);
-    }
     // A transposed tile needs whole boxes of 64 rows, and int8 weights need an A that is not.
     const bool a_transposed =
         Shape::kARows == kBoxRows && !Shape::kInt8 && job.facts.transposed[kA];
     visit_layouts(a_transposed, job.facts.transposed[kB], [&](auto a_layout, auto b_layout) {
-      if constexpr (Shape::kInt8) {
-        multiply_int8<kWidth, b_layout>(sums, job.steps, first_box, issued);
-      } else {
-        multiply_same<kWidth, a_layout, b_layout>(sums, job.steps, first_box, issued);
-      }
+      // Each width is a loop of its own, so only the usual layouts get the finest.
+      constexpr int kUnit = Shape::kFlat && !a_layout && !b_layout ? kLeastWidth : Shape::kGranule;
+      visit_constant<0, Shape::kTileM / kUnit>((job.tile.rows - 1) / kUnit, [&](auto units) {
+        constexpr int kWidth = (units + 1) * kUnit;
+        if constexpr (Shape::kInt8) {
+          multiply_int8<kWidth, b_layout>(sums, job.steps, first_box, issued);
+        } else {
+          multiply_same<kWidth, a_layout, b_layout>(sums, job.steps, first_box, issued);
+        }
+      });
     });
   }
 

@@ -6,7 +6,7 @@
 
 namespace ckreg::cuda {
 
-constexpr int kWarpgroup = 128, kWidthGranule = 32;
+constexpr int kWarpgroup = 128, kWidthGranule = 32, kLeastWidth = 16;
 
 // Describes the `slice`th 16 of K of a tile in shared memory.
 template <bool kTransposed>
@@ -31,30 +31,60 @@ CKREG_DEVICE void pin(float (&sums)[kBlocks][kSize]) {
     asm volatile("" : "+f"(sums[i / kSize][i % kSize])::"memory");
 }
 
+// Registers can be indexed only by constants. This finds one by halving the range.
+template <int kBegin, int kEnd, class Visit>
+CKREG_DEVICE void visit_constant(int value, Visit visit) {
+  constexpr int kMiddle = (kBegin + kEnd) / 2;
+  if constexpr (kBegin == kMiddle) {
+    visit(std::integral_constant<int, kBegin>());
+    asm volatile("" ::"n"(kBegin));  // or the branches would be merged into one that selects
+  } else if (value < kMiddle) {
+    visit_constant<kBegin, kMiddle>(value, visit);
+  } else {
+    visit_constant<kMiddle, kEnd>(value, visit);
+  }
+}
+
 // The columns come from shared memory or from registers. An instruction names each of its sums,
 // which only the preprocessor can spell out.
 template <int kWidth>
 struct Wgmma;
 
 // clang-format off
-#define CKREG_SUMS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define CKREG_SUMS_64 CKREG_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define CKREG_SUMS_96 CKREG_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define CKREG_SUMS_128 CKREG_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define CKREG_SUMS_160 CKREG_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define CKREG_SUMS_192 CKREG_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define CKREG_SUMS_224 CKREG_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
-#define CKREG_SUMS_256 CKREG_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define CKREG_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define CKREG_SUMS_32 CKREG_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define CKREG_SUMS_48 CKREG_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define CKREG_SUMS_64 CKREG_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define CKREG_SUMS_80 CKREG_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define CKREG_SUMS_96 CKREG_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define CKREG_SUMS_112 CKREG_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define CKREG_SUMS_128 CKREG_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define CKREG_SUMS_144 CKREG_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define CKREG_SUMS_160 CKREG_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define CKREG_SUMS_176 CKREG_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define CKREG_SUMS_192 CKREG_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define CKREG_SUMS_208 CKREG_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define CKREG_SUMS_224 CKREG_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define CKREG_SUMS_240 CKREG_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define CKREG_SUMS_256 CKREG_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define CKREG_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define CKREG_BIND_16(i) CKREG_BIND_4(i), CKREG_BIND_4(i + 4), CKREG_BIND_4(i + 8), CKREG_BIND_4(i + 12)
-#define CKREG_BIND_32 CKREG_BIND_16(0)
-#define CKREG_BIND_64 CKREG_BIND_32, CKREG_BIND_16(16)
-#define CKREG_BIND_96 CKREG_BIND_64, CKREG_BIND_16(32)
-#define CKREG_BIND_128 CKREG_BIND_96, CKREG_BIND_16(48)
-#define CKREG_BIND_160 CKREG_BIND_128, CKREG_BIND_16(64)
-#define CKREG_BIND_192 CKREG_BIND_160, CKREG_BIND_16(80)
-#define CKREG_BIND_224 CKREG_BIND_192, CKREG_BIND_16(96)
-#define CKREG_BIND_256 CKREG_BIND_224, CKREG_BIND_16(112)
+#define CKREG_BIND_8(i) CKREG_BIND_4(i), CKREG_BIND_4(i + 4)
+#define CKREG_BIND_16 CKREG_BIND_8(0)
+#define CKREG_BIND_32 CKREG_BIND_16, CKREG_BIND_8(8)
+#define CKREG_BIND_48 CKREG_BIND_32, CKREG_BIND_8(16)
+#define CKREG_BIND_64 CKREG_BIND_48, CKREG_BIND_8(24)
+#define CKREG_BIND_80 CKREG_BIND_64, CKREG_BIND_8(32)
+#define CKREG_BIND_96 CKREG_BIND_80, CKREG_BIND_8(40)
+#define CKREG_BIND_112 CKREG_BIND_96, CKREG_BIND_8(48)
+#define CKREG_BIND_128 CKREG_BIND_112, CKREG_BIND_8(56)
+#define CKREG_BIND_144 CKREG_BIND_128, CKREG_BIND_8(64)
+#define CKREG_BIND_160 CKREG_BIND_144, CKREG_BIND_8(72)
+#define CKREG_BIND_176 CKREG_BIND_160, CKREG_BIND_8(80)
+#define CKREG_BIND_192 CKREG_BIND_176, CKREG_BIND_8(88)
+#define CKREG_BIND_208 CKREG_BIND_192, CKREG_BIND_8(96)
+#define CKREG_BIND_224 CKREG_BIND_208, CKREG_BIND_8(104)
+#define CKREG_BIND_240 CKREG_BIND_224, CKREG_BIND_8(112)
+#define CKREG_BIND_256 CKREG_BIND_240, CKREG_BIND_8(120)
 
 #define CKREG_WGMMA_TYPED(type, width, operands, ...)                                           \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type              \
@@ -79,22 +109,31 @@ struct Wgmma;
                       "l"(rows), "n"(int(kRowsTransposed)));                                    \
     }                                                                                           \
   };
+CKREG_WGMMA(16, 8, 9, 10, 11, 12, 13)
 CKREG_WGMMA(32, 16, 17, 18, 19, 20, 21)
+CKREG_WGMMA(48, 24, 25, 26, 27, 28, 29)
 CKREG_WGMMA(64, 32, 33, 34, 35, 36, 37)
+CKREG_WGMMA(80, 40, 41, 42, 43, 44, 45)
 CKREG_WGMMA(96, 48, 49, 50, 51, 52, 53)
+CKREG_WGMMA(112, 56, 57, 58, 59, 60, 61)
 CKREG_WGMMA(128, 64, 65, 66, 67, 68, 69)
+CKREG_WGMMA(144, 72, 73, 74, 75, 76, 77)
 CKREG_WGMMA(160, 80, 81, 82, 83, 84, 85)
+CKREG_WGMMA(176, 88, 89, 90, 91, 92, 93)
 CKREG_WGMMA(192, 96, 97, 98, 99, 100, 101)
+CKREG_WGMMA(208, 104, 105, 106, 107, 108, 109)
 CKREG_WGMMA(224, 112, 113, 114, 115, 116, 117)
+CKREG_WGMMA(240, 120, 121, 122, 123, 124, 125)
 CKREG_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
 
 // Starts one step of K for each block of 64 columns, as one committed group.
-template <class T, int kWidth, bool kATransposed, bool kBTransposed, int kBlocks, int kSize>
+template <class T, int kWidth, bool kATransposed, bool kBTransposed, int kSlices = 4, int kBlocks,
+          int kSize>
 CKREG_DEVICE void start_step(float (&sums)[kBlocks][kSize], uint32_t a, uint32_t b) {
   wgmma_begin();
 #pragma unroll
-  for (int slice = 0; slice < 4; ++slice)
+  for (int slice = 0; slice < kSlices; ++slice)
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
       Wgmma<kWidth>::template add<T, kATransposed, kBTransposed>(
