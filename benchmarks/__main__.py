@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import choice, contest, host_time, timing, workloads
+from benchmarks import choice, contest, fusion, host_time, timing, workloads
 
 _PARTS = {
     "standard": "the workloads of each family",
     "random": "a seeded set of other sizes",
     "scaling": "ten times the groups, and ten times the rows",
+    "fusion": "a prefill with and without a bias and GELU",
     "choice": "the untuned choice beside the best instance",
     "host": "the host's time for one call",
     "layer": "a whole layer of experts beside transformers'",
@@ -37,6 +38,8 @@ def main() -> None:
                 records += [
                     {"device": device, "part": part, **dataclasses.asdict(each)} for each in results
                 ]
+            elif part == "fusion":
+                fusion.main(device)
             elif part == "choice":
                 choice.main(device, options.seed)
             elif part == "host":
