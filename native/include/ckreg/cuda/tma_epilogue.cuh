@@ -25,10 +25,11 @@ struct Storer {
   int buffer = 0;
 
   // The arithmetic stays in registers. Each box is transposed into a buffer, from which the copy
-  // engine stores it while the warps go on. With an activation the loops stay rolled, or they would
-  // crowd the instruction cache.
+  // engine stores it while the warps go on. A gate's loops stay rolled, as do those of a kernel
+  // for a few rows, to keep the code short.
   template <bool kActivated, bool kGated>
   CKREG_DEVICE void store_hot(const Sums& sums, const Job<Shape>& job, const CUtensorMap* map) {
+    constexpr bool kRolled = kActivated && (kGated || Shape::kSharesMultiprocessor);
     const int lane = threadIdx.x % 32, rows = job.tile.rows, columns = job.tile.columns;
     const Op activation = Op(job.epilogue.activation);
     const SigmoidGate gate = SigmoidGate::of(activation);
@@ -48,7 +49,7 @@ struct Storer {
     const uint32_t own =
         remembered(shared_address(staging) + (chunk & -chunks) * Shape::kARows * kChunkBytes +
                    (plain ^ (plain / kLineBytes & (chunks - 1)) * kChunkBytes));
-#pragma unroll(kActivated ? 1 : Shape::kBlocks)
+#pragma unroll(kRolled ? 1 : Shape::kBlocks)
     for (int block = 0; block < Shape::kBlocks; ++block) {
       const int box = first_box + block, column = box * kBoxRows + warp * 16 + lane / 4;
       if (box * kBoxRows >= columns) break;
@@ -56,7 +57,7 @@ struct Storer {
       const float bias[2] = {job.epilogue.bias[column], job.epilogue.bias[column + 8]};
       const bool stores =
           Shape::kFlat ? warp == 0 : warp * chunks * 8 < lesser(kBoxRows, columns - box * kBoxRows);
-#pragma unroll(kActivated && (!kWhole || kGated) ? 1 : kDown)
+#pragma unroll(kRolled ? 1 : kDown)
       for (int piece = 0; piece < kDown; ++piece) {
         float x[16];
         visit_constant<0, Shape::kBlocks * kDown>(block * kDown + piece, [&](auto known) {

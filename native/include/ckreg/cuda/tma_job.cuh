@@ -31,6 +31,7 @@ struct TmaShape {
   static constexpr int kEPieces = kFlat ? 1 : 4;  // at most, in a box's columns
   static constexpr int kABoxBytes = kARows * kLineBytes, kBBoxBytes = kBoxBytes / (kInt8 ? 2 : 1);
 
+  static constexpr bool kSharesMultiprocessor = Params::blocks > 1;
   static constexpr int kJobs = kInTurns ? 6 : 2, kPlanners = 2;
   // A multiprocessor has 504 registers for each thread of a helper and two consumer warpgroups.
   static constexpr int kSums = kBlocks * kTileM / 2;
