@@ -74,7 +74,7 @@ def test_stacks_fold_ds_of_any_indices_but_a_whole_layers(axes):
 def test_small_tiles_of_any_size(layout):
     m = [8, 64, 72, 0, 200, 16] if layout[0] == "C" else [1, 64, 65, 0, 199, 16]
     for epilogue in FOLDED:
-        sizes = {"m": m, "n": [8, 128, 136, 8, 264, 16], "k": [8, 64, 72, 8, 328, 128]}
+        sizes = {"m": m, "n": [8, 128, 136, 8, 264, 16], "k": [8, 64, 200, 8, 328, 0]}
         problem = grouped("bfloat16", layout, epilogue=epilogue, **sizes)
         assert_takes_and_is_right("small", problem, guard=0 if epilogue else 256)
 

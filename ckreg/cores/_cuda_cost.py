@@ -1,7 +1,7 @@
 """How long the CUDA cores take, and how many ways they should split K.
 
 A launch is a start-up, then the slower of its tiles and its memory traffic. The constants were
-fitted on an H100. Other cards differ, but seldom in which instance is best.
+fitted to an H100 and an H200. Other cards differ, but seldom in which instance is best.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,48 +20,55 @@ Cycles = NDArray[Any]  # for each group
 
 PANEL_BYTES = 24 * 2**20  # at most, for each operand; L2 then holds much of both
 
+_STACK_HEIGHT = 16
 _MULTIPROCESSORS = 132
 _CYCLES_PER_SECOND = 1.7e9
-_MEMORY_BYTES_PER_CYCLE = 1530
-_START = 10400
-_SECOND_PASS = 28600
-_PARTIAL_SUM_BYTES_PER_CYCLE = 3330
-_SMOOTHNESS = 3.0  # of the maximum of times that overlap
+_MEMORY_BYTES_PER_CYCLE = 2260
+_START = 8990
+_SECOND_PASS = 30500
+_PARTIAL_SUM_BYTES_PER_CYCLE = 11000
+_SMOOTHNESS = 1.96  # of the maximum of times that overlap
 _LEAST_STEPS_IN_A_SPLIT = 8
 
 # Cycles of one multiprocessor, in the TMA core.
-_MULTIPLY = 0.77  # of the tensor cores' time, since `_overlapped` adds some of the loads'
-_NARROW_ROWS = 16
-_L2_BYTES_PER_CYCLE = 56.4
-_LOAD_LATENCY = 1680
-_WIDEN_BOX = 143
-_TILE = 1040
-_START_PER_ROW = 25  # of the largest tile, whose code is longer
-_START_CLUSTER = 2640
-_HOT_ELEMENT = 0.052
-_IN_TURNS_STORE = 1.5
-_ACTIVATED_ELEMENT = 0.18
-_GENERAL_ELEMENT = 0.8
-_PARTIAL_ELEMENT = 0.13
-_UNEVEN = 0.36
+_MULTIPLY = 0.834  # of the tensor cores' time, since `_overlapped` adds some of the loads'
+_STEP_SMOOTHNESS = 4.19
+_NARROW_ROWS = 12.4
+_L2_BYTES_PER_CYCLE = 60.2
+_STRADDLING = 0.631  # more for a line of a box that lies across two of L2
+_LOAD_LATENCY = 1710
+_WIDEN_BOX = 159
+_TILE = 521
+_START_PER_ROW = 24.5  # of the largest tile, whose code is longer
+_START_CLUSTER = 1870
+_HOT_ELEMENT = 0.0566
+_IN_TURNS_STORE = 1.39
+_IN_TURNS_TILE = 298
+_ACTIVATED_ELEMENT = 0.148
+_GENERAL_ELEMENT = 0.854
+_PARTIAL_ELEMENT = 0.0278
+_UNEVEN = 0.358
 
-_LAUNCH = 9500  # of each kernel of the panel core
+# In the panel core.
+_PRODUCT_LAUNCH = 8140
+_PACKER_LAUNCH = 8570
+_PACKING = 1.8
 
-_SMALL_TILE = 3000
+# In the small core.
+_SMALL_TILE = 1470
 _SMALL_FOLD = 2000
-_SMALL_STEP = 500
+_SMALL_STEP = 624
 _SMALL_LINE = 1.5
-_SMALL_ELEMENT = 0.05
+_SMALL_ELEMENT = 0.0695
 
-_STACK = 5000
-_STACK_STEP = 3000
+_STACK = 9310  # the stack core's stores
 
 # And in the gather core.
-_GATHER_TILE = 8100
-_GATHER_STEP = 1220
-_GATHER_LATENCY = 730
-_GATHER_HOT_ELEMENT = 0.03
-_GATHER_ELEMENT = 0.18
+_GATHER_TILE = 9130
+_GATHER_STEP = 961
+_GATHER_LATENCY = 845
+_GATHER_HOT_ELEMENT = 0.0338
+_GATHER_ELEMENT = 0.662
 _GATHER_LINE = 0.3
 _GATHER_SCATTERED_LINE = 15
 _GATHER_SLOW_LINE = 30
@@ -115,12 +122,15 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     tiles = _Tiles(_tma.boxed(gemm), tiling, ways)
     int8, in_turns = params.b_type == "int8", params.consumers == "alternate"
     box = min(tiling.m, _tma.BOX)
-    loaded = 128 * (np.ceil(tiles.rows / box) * box / tiling.cluster + tiles.columns / (1 + int8))
+    a_line, b_line = (128 * (1 + _STRADDLING * each) for each in _straddles(gemm))
+    loaded = a_line * np.ceil(tiles.rows / box) * box / tiling.cluster
+    loaded = loaded + b_line * tiles.columns / (1 + int8)
     step = _overlapped(
         _MULTIPLY * (tiles.height + _NARROW_ROWS) * tiling.n / 32,
         loaded / _L2_BYTES_PER_CYCLE,
         _LOAD_LATENCY / (params.stages - 1) / tiling.blocks,
         int8 * _WIDEN_BOX * tiling.n / _tma.BOX,
+        smoothness=_STEP_SMOOTHNESS,
     )
     element = _PARTIAL_ELEMENT if ways > 1 else _GENERAL_ELEMENT
     if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
@@ -128,7 +138,7 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
         element = _HOT_ELEMENT + activated * _ACTIVATED_ELEMENT
     multiplying, storing = tiles.steps * step, _TILE + element * tiles.height * tiles.columns
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
-        storing = storing * _IN_TURNS_STORE
+        storing = storing * _IN_TURNS_STORE + _IN_TURNS_TILE
         each, alone = _overlapped(multiplying, storing), multiplying + 2 * storing
     else:
         each, alone = multiplying + storing / tiling.blocks, multiplying * tiling.blocks + storing
@@ -171,15 +181,15 @@ def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
             tiles = np.ceil(height / tiling.m) * np.ceil(length / width) * tiling.cluster
             waves = np.ceil(tiles / _MULTIPROCESSORS)
             cycles = cycles + down * across * (
-                _LAUNCH + waves * max(multiplying, storing) + storing
+                _PRODUCT_LAUNCH + waves * max(multiplying, storing) + storing
             )
     a_line, b_line = (
         max(line, 256 * _MULTIPROCESSORS / _MEMORY_BYTES_PER_CYCLE) for line in _line_cycles(gemm)
     )
     down, across = np.ceil(m / rows), np.ceil(n / columns)
     b_panels = down * (across - 1) + 1
-    cycles = cycles + (down + b_panels) * _LAUNCH
-    cycles = cycles + steps * (m * a_line + b_panels * n / across * b_line) / _MULTIPROCESSORS
+    packing = steps * (m * a_line + b_panels * n / across * b_line) / _MULTIPROCESSORS
+    cycles = _overlapped(cycles, _PACKING * packing + (down + b_panels) * _PACKER_LAUNCH)
     i, j = np.unravel_index(cycles.argmin(), cycles.shape)
     return (_START + batches * float(cycles[i, j])) / _CYCLES_PER_SECOND, rows[i, 0], columns[j]
 
@@ -187,13 +197,11 @@ def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
 def stacks(gemm: Gemm) -> float:
     batches, m, n, k = (int(size[0]) for size in gemm.work)
     height = int(gemm.extents[0, 0])
-    count = batches // height * -(-height // 16) * -(-m // 32) * -(-n // _tma.BOX)
-    each = _STACK + _STACK_STEP * -(-k // _tma.BOX)
+    count = batches // height * -(-height // _STACK_HEIGHT) * -(-m // 32) * -(-n // _tma.BOX)
+    each = _overlapped(_STACK, _STACK_HEIGHT * 2 * k * min(n, _tma.BOX) / _L2_BYTES_PER_CYCLE)
+    working = -(-count // _MULTIPROCESSORS) * each
     moving = _traffic(gemm)[0] / _MEMORY_BYTES_PER_CYCLE
-    return (
-        float(_START + _overlapped(-(-count // _MULTIPROCESSORS) * each, moving))
-        / _CYCLES_PER_SECOND
-    )
+    return float(_START + _overlapped(working, moving)) / _CYCLES_PER_SECOND
 
 
 def small(gemm: Gemm, tiling: Tiling) -> float:
@@ -221,8 +229,8 @@ def _seconds(gemm: Gemm, tiles: _Tiles, each: Cycles, alone: Cycles, splits: int
     return float(cycles) / _CYCLES_PER_SECOND
 
 
-def _overlapped(*times: Any) -> Any:
-    return sum(time**_SMOOTHNESS for time in times) ** (1 / _SMOOTHNESS)
+def _overlapped(*times: Any, smoothness: float = _SMOOTHNESS) -> Any:
+    return sum(time**smoothness for time in times) ** (1 / smoothness)
 
 
 @once_for_each
@@ -239,6 +247,15 @@ def _traffic(gemm: Gemm) -> tuple[float, float]:
     batches, m, n, k = (size.astype(np.float64) for size in gemm.work)
     a, b, e = (ITEMSIZE[gemm.dtypes[tensor]] for tensor in (0, gemm.b, -1))
     return float(batches @ (m * k * a + n * k * b + m * n * e)), float(batches @ (m * n))
+
+
+@once_for_each
+def _straddles(gemm: Gemm) -> list[NDArray[Any]]:
+    """For A and B of each group, whether a box's lines lie across those of L2."""
+    operands = ((gemm.strides[:, i], ITEMSIZE[gemm.dtypes[i]]) for i in (0, gemm.b))
+    return [
+        ((strides != 1) & (strides * size % 128 != 0)).any(axis=1) for strides, size in operands
+    ]
 
 
 @once_for_each

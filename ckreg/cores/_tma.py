@@ -38,7 +38,7 @@ def _rearranged(gemm: Gemm) -> Gemm | None:
 @once_for_each
 def stacked(gemm: Gemm) -> Gemm | None:
     """With B's contiguous index as N, and E's first in the batch. None unless both are of N."""
-    gemm = _rejoined(gemm, N)
+    gemm = _rejoined(gemm)
     modes = range(gemm.extents.shape[1])
     batch, (m, *others), n, k = ([*modes[gemm.modes(axis)]] for axis in range(4))
     column, layer = (next((i for i in n if gemm.strides[0, t, i] == 1), None) for t in (gemm.b, -1))
@@ -50,15 +50,15 @@ def stacked(gemm: Gemm) -> Gemm | None:
     return _with_axes(gemm, [[layer, *rest], [m], [column], k])
 
 
-def _rejoined(gemm: Gemm, axis: int) -> Gemm:
-    """Undoes the lowering's cutting of short runs from an axis's modes."""
+def _rejoined(gemm: Gemm) -> Gemm:
+    """Undoes the lowering's cutting of short runs from the modes of N."""
     extents, strides = gemm.extents[0].copy(), gemm.strides[0]
-    axes = [[*range(len(extents))[gemm.modes(each)]] for each in range(4)]
-    for low, high in itertools.combinations(axes[axis], 2):
+    axes = [[*range(len(extents))[gemm.modes(axis)]] for axis in range(4)]
+    for low, high in itertools.combinations(axes[N], 2):
         follows = (strides[:, high] == strides[:, low] * extents[low]).all()
-        if follows and {low, high} <= {*axes[axis]}:
+        if follows and {low, high} <= {*axes[N]}:
             extents[low] *= extents[high]
-            axes[axis].remove(high)
+            axes[N].remove(high)
     return _with_axes(dataclasses.replace(gemm, extents=extents[None]), axes)
 
 
