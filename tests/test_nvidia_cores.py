@@ -107,6 +107,9 @@ def test_a_special_core_says_why_it_refuses(core, problem, reason):
     ("spec", "sizes"),
     [
         pytest.param("aebf,dfce->abcd", (17, 16, 12, 24, 20, 16), id="crossed", marks=small),
+        pytest.param(
+            "gaehbf,gdfhce->gabcd", (2, 9, 8, 3, 11, 40, 10, 13), id="crossed_3", marks=small
+        ),
         pytest.param("eafb,fced->abcd", (5, 3, 7, 72, 6, 40), id="along_rows", marks=small),
         pytest.param("aebf,dfce->abcd", (19, 7, 11, 9, 13, 17), id="elements", marks=small),
         pytest.param("gaebf,gcedf->gabcd", (3, 50, 5, 13, 16, 30, 23), id="batches"),

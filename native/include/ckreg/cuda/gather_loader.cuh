@@ -29,9 +29,11 @@ CKREG_DEVICE void copy_chunk_async(void* destination, const void* source) {
 }
 
 // The low bits of this say how the strides keep an address aligned.
-CKREG_DEVICE int64_t stride_bits(const Modes& modes, int except = -1) {
+CKREG_INLINE int64_t stride_bits(const Modes& modes, int except = -1) {
   int64_t bits = 0;
+#ifdef __CUDA_ARCH__
 #pragma unroll 1
+#endif
   for (int i = 0; i < modes.rank; ++i) bits |= i == except ? 0 : modes.stride[i];
   return bits;
 }

@@ -7,61 +7,10 @@
 
 #include <algorithm>
 
-#include "ckreg/cuda/gather_loader.cuh"
+#include "ckreg/cuda/panel_packer.cuh"
 #include "ckreg/cuda/tma_core.cuh"
 
 namespace ckreg::cuda {
-
-// A block fits in the shared memory and the registers that the product leaves.
-constexpr int kPackRows = 64, kPackSteps = 3;
-
-// `panel` says which rows. Each gets a line of `pitch` elements, with K in order.
-template <class T>
-static __global__ void __launch_bounds__(kGatherThreads, 4)
-    pack_panel(const __grid_constant__ ProblemParameter parameter, Tile panel, Side side, T* buffer,
-               int64_t pitch) {
-  using Loader = GatherLoader<T, kPackRows>;
-  __shared__ __align__(1024) char steps[kPackSteps][kPackRows * kLineBytes];
-  __shared__ int64_t words[ProblemParameter::kWords];
-  __shared__ Loader loader;
-  let_next_kernel_start();
-  parameter.copy_words<kGatherThreads>(words);
-  loader.known_group = -1;
-  __syncthreads();
-  const Problem problem = parameter.view(false, words);
-  const int first = blockIdx.y * kPackRows, line = threadIdx.x / 8, chunk = threadIdx.x % 8;
-  const Tile tile =
-      panel.part(side == kA ? first : 0, kPackRows, side == kB ? first : 0, kPackRows);
-  loader.prepare(problem, tile, side);
-  __syncthreads();
-  // The buffer is contiguous along K, so a transposed tile is of no use.
-  const Access how = loader.access == Access::along_rows ? Access::elements : loader.access;
-
-  constexpr int kDepth = kPackSteps * Loader::kStep;
-  for (int64_t k = blockIdx.x * kDepth; k < pitch; k += gridDim.x * kDepth) {
-    const int count = int(lesser<int64_t>(kDepth, pitch - k)) / Loader::kStep;
-    int64_t offsets = 0;
-#pragma unroll 1
-    for (int step = 0; step < count; ++step) {
-      if (how == Access::elements) {
-        loader.load_elements(k + step * Loader::kStep, tile.k_end, steps[step]);
-      } else {
-        loader.load_vectors(threadIdx.x, how, step, k + step * Loader::kStep, tile.k_end,
-                            steps[step], offsets);
-      }
-    }
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    for (int step = 0; step < count; ++step) loader.settle(threadIdx.x, how, steps[step]);
-    __syncthreads();
-    for (int row = line; row < loader.rows; row += Loader::kLinesAtOnce)
-      for (int step = 0; step < count; ++step)
-        reinterpret_cast<uint4*>(buffer + (first + row) * pitch + k + step * Loader::kStep)[chunk] =
-            *reinterpret_cast<const uint4*>(steps[step] + chunk_offset(row, chunk));
-    __syncthreads();
-  }
-  // The product before may still be running, and this kernel must not end before it.
-  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_previous_kernel();
-}
 
 struct PanelScheduler {
   static constexpr bool kFlat = false, kRagged = false;
@@ -104,9 +53,6 @@ class PanelKernel final : public Kernel {
       }
       words_.push_back(packed);
     }
-    const DeviceScope scope(problem);
-    check(cudaFuncSetAttribute(pack_panel<T>, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared));
     if (ProblemParameter::table_bytes(problem, problem.tensors()) ||
         std::min(size_[kA], size_[kB]) <= 0)
       throw std::invalid_argument("this problem cannot be packed");
@@ -121,7 +67,6 @@ class PanelKernel final : public Kernel {
     const auto stream = static_cast<cudaStream_t>(buffers.stream);
     const DeviceScope scope(problem);
     const Group group = problem.group(0);
-    const ProblemParameter original(problem, problem.tensors(), nullptr);
     std::vector<uint64_t> addresses(buffers.addresses, buffers.addresses + problem.tensors());
     const Problem packed{&header_, words_.data(), addresses.data()};
 
@@ -135,13 +80,7 @@ class PanelKernel final : public Kernel {
       (side == kA ? panel.rows : panel.columns) = count;
       T* buffer = reinterpret_cast<T*>(buffers.workspace) +
                   ((side == kB) * 2 * size_[kA] + packs[side]++ % 2 * size_[side]) * pitch_;
-      const int64_t down = ceil_div(count, kPackRows);
-      const dim3 grid(lesser(ceil_div(pitch_, kPackSteps * kTmaStep),
-                             ceil_div(4 * multiprocessors(problem), down)),
-                      down);
-      cudaLaunchAttribute overlap = may_overlap(started);
-      const cudaLaunchConfig_t config{grid, dim3(kGatherThreads), 0, stream, &overlap, 1};
-      check(cudaLaunchKernelEx(&config, pack_panel<T>, original, panel, side, buffer, pitch_));
+      pack_panel(problem, panel, side, buffer, pitch_, stream, started);
       started = true;
       addresses[side] = uintptr_t(buffer) - first * pitch_ * sizeof(T);  // where row zero would be
     };

@@ -54,8 +54,9 @@ struct ProblemParameter {
   // warp reads different words one after another, so all of a block's warps share them.
   template <int kThreads>
   __device__ __forceinline__ void copy_words(int64_t* copy) const {
-    static_assert(kThreads >= 2 * kWords);
-    if (const int word = threadIdx.x / 2; word < kWords && !table) copy[word] = words[word];
+    static_assert(kThreads >= kWords);
+    if (const int word = threadIdx.x / lesser(2, kThreads / kWords); word < kWords && !table)
+      copy[word] = words[word];
   }
 
   // `copy` may be one that copy_words made.
