@@ -27,6 +27,7 @@ def main() -> None:
     here = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     records = []
     for device in [options.device] if options.device else here:
+        name = "CPU" if device == "cpu" else torch.cuda.get_device_name()
         sets = {
             "standard": workloads.standard(device),
             "random": workloads.random_set(device, seed=options.seed),
@@ -36,7 +37,7 @@ def main() -> None:
             if part in sets:
                 results = _contests(part, sets[part], device, options)
                 records += [
-                    {"device": device, "part": part, **dataclasses.asdict(each)} for each in results
+                    {"device": name, "part": part, **dataclasses.asdict(each)} for each in results
                 ]
             elif part == "fusion":
                 fusion.main(device)

@@ -40,7 +40,7 @@ def _draw(axes: Any, device: str, results: list[Result]) -> None:
         axes.bar_label(bars, fmt="%.2f", padding=3, bbox={"fc": "white", "ec": "none", "pad": 0})
     axes.axvline(1, color="black", linewidth=1)
     mean = statistics.geometric_mean(speed_ups.values())
-    axes.set_title(f"{'CPU' if device == 'cpu' else 'GPU'}: geometric mean {mean:.2f}")
+    axes.set_title(f"{device}: geometric mean {mean:.2f}")
     axes.set_xlabel("The fastest peer's time over ckreg's")
     axes.margins(x=0.12, y=0.01)
     axes.invert_yaxis()
