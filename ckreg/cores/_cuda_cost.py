@@ -44,6 +44,7 @@ _START_CLUSTER = 1870
 _HOT_ELEMENT = 0.0566
 _IN_TURNS_STORE = 1.39
 _IN_TURNS_TILE = 298
+_IN_TURNS_RAGGED = 1.06  # a short tile's arithmetic cannot hide a tall one's epilogue
 _ACTIVATED_ELEMENT = 0.148
 _GENERAL_ELEMENT = 0.854
 _PARTIAL_ELEMENT = 0.0278
@@ -140,6 +141,7 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
         storing = storing * _IN_TURNS_STORE + _IN_TURNS_TILE
         each, alone = _overlapped(multiplying, storing), multiplying + 2 * storing
+        each = each * (_IN_TURNS_RAGGED if gemm.ragged else 1)
     else:
         each, alone = multiplying + storing / tiling.blocks, multiplying * tiling.blocks + storing
     starting = _START_PER_ROW * tiling.m + _START_CLUSTER * (tiling.cluster - 1)
