@@ -15,6 +15,16 @@ CKREG_INLINE void prefetch(const Request& request) {
   for (int i = 0; i < 4; ++i) prefetch(request.first + i * request.step);
 }
 
+// Whether lines this far apart, read side by side and once, arrive sooner with no requests. Intel's
+// prefetcher follows a stream in each page, and is about a tenth faster left alone.
+CKREG_INLINE bool hardware_follows([[maybe_unused]] int64_t line_bytes) {
+#ifdef __x86_64__
+  return line_bytes >= 4096 && __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 // Requests beyond kMaxRequests are dropped.
 class RequestQueue {
  public:

@@ -137,7 +137,8 @@ void stream_dot_products(const Tile& tile, Range depth, Pass<T> pass, const Scra
 
   // When lines follow one another in memory, later groups are requested during this one.
   const int64_t line_bytes = right.rows.stride[0] * element;
-  const bool dense = line_bytes > 0 && line_bytes <= 2 * depth.size() * element;
+  const bool followed = rows <= kDotRows && element > 1 && hardware_follows(line_bytes);
+  const bool dense = !followed && line_bytes > 0 && line_bytes <= 2 * depth.size() * element;
   const int64_t ahead_step = dense ? (kDotColumns * line_bytes << 16) / (rows * depth.size()) : 0;
   const int64_t distance = dense ? kDotColumns * line_bytes + kLeadBytes : 0;
 
