@@ -25,9 +25,11 @@ def main() -> None:
             device, part = record.pop("device"), record.pop("part")
             if part == "standard":
                 devices.setdefault(device, []).append(Result(**record))
-    figure = Figure((6 * len(devices), 6), layout="constrained")
+    across = min(len(devices), 2)
+    down = -(-len(devices) // across)
+    figure = Figure((6 * across, 6 * down), layout="constrained")
     for place, (device, results) in enumerate(devices.items(), 1):
-        _draw(figure.add_subplot(1, len(devices), place), device, results)
+        _draw(figure.add_subplot(down, across, place), device, results)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(options.output, dpi=100)
 
