@@ -31,7 +31,7 @@ def assert_takes_and_is_right(core, problem, **options):
 
 
 def stacked(spec="dbea,ec->abcd", dtype="float16", sizes=(), **options):
-    sizes = {"a": 24, "b": 3, "c": 20, "d": 24, "e": 40, **dict(sizes)}
+    sizes = {"a": 24, "b": 3, "c": 8, "d": 24, "e": 40, **dict(sizes)}
     return Contraction(dtype=dtype, spec=spec, sizes=sizes, **options)
 
 
@@ -83,11 +83,11 @@ def test_small_tiles_of_any_size(layout):
     ("core", "problem", "reason"),
     [
         ("stacks", stacked("dbea,ec->dbca"), "different indices of N"),
-        ("stacks", stacked(sizes={"c": 8, "d": 12}), "runs of 16 bytes"),
-        ("stacks", stacked(sizes={"c": 8}, storage={"e": Storage(offset=4)}), "runs of 16 bytes"),
-        ("stacks", stacked(sizes={"c": 8}, epilogue=["add"], ds=["ac"]), "must all be constant"),
-        ("stacks", stacked(sizes={"c": 8}, epilogue=["relu", "relu"]), "last step"),
-        ("stacks", stacked(dtype=Dtypes("float16", e="float32"), sizes={"c": 8}), "be float16"),
+        ("stacks", stacked(sizes={"d": 12}), "runs of 16 bytes"),
+        ("stacks", stacked(storage={"e": Storage(offset=4)}), "runs of 16 bytes"),
+        ("stacks", stacked(epilogue=["add"], ds=["ac"]), "must all be constant"),
+        ("stacks", stacked(epilogue=["relu", "relu"]), "last step"),
+        ("stacks", stacked(dtype=Dtypes("float16", e="float32")), "be float16"),
         ("small", grouped(k=68), "runs of 16 bytes"),
         ("small", grouped(n=44), "runs of 16 bytes"),
         ("small", grouped(n=44, k=0), "runs of 16 bytes"),

@@ -10,7 +10,7 @@ from ckreg._dtypes import FLOATS, HALVES, ITEMSIZE
 from ckreg._family import Params
 from ckreg._targets import Target
 from ckreg.cores import _cuda_cost, _tma
-from ckreg.cores._gemm import BATCH, Gemm, Integers, K, M, N
+from ckreg.cores._gemm import BATCH, Gemm, Integers, K, M, N, once_for_each
 
 _PARAMETER_WORDS = 120  # of ProblemParameter in runtime.h
 _CHUNKS = "must be contiguous in aligned runs of 16 bytes"
@@ -196,6 +196,7 @@ def _in_chunks(gemm: Gemm, tensor: int, mode: int | Integers) -> NDArray[np.bool
     return np.asarray(runs & aligned)
 
 
+@once_for_each
 def _lone_product_refusal(gemm: Gemm) -> str | None:
     """For the cores that have no scheduler, no second pass and no table."""
     if len(gemm.extents) > 1 or gemm.family_slots:

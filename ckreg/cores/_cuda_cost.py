@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Cycles = NDArray[Any]  # for each group
 
-PANEL_BYTES = 24 * 2**20  # at most, for each operand; L2 then holds much of both
+PANEL_BYTES = 24 * 2**20  # at most, for each panel; L2 then holds much of a pair
 
 _STACK_HEIGHT = 16
 _MULTIPROCESSORS = 132

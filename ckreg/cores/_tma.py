@@ -23,7 +23,7 @@ def boxed(gemm: Gemm) -> Gemm:
 def _rearranged(gemm: Gemm) -> Gemm | None:
     if gemm.ranks[M] == gemm.ranks[N] == 1:
         return None
-    axes = [list(range(gemm.extents.shape[1])[gemm.modes(axis)]) for axis in range(4)]
+    axes = _axes(gemm)
     for axis, operand in (M, 0), (N, gemm.b):
         kept = len(axes[axis])
         # E can be stored without TMA, which is worth it where tiles would otherwise be slivers.
@@ -38,9 +38,10 @@ def _rearranged(gemm: Gemm) -> Gemm | None:
 @once_for_each
 def stacked(gemm: Gemm) -> Gemm | None:
     """With B's contiguous index as N, and E's first in the batch. None unless both are of N."""
+    if gemm.ranks[N] == 1:
+        return None
     gemm = _rejoined(gemm)
-    modes = range(gemm.extents.shape[1])
-    batch, (m, *others), n, k = ([*modes[gemm.modes(axis)]] for axis in range(4))
+    batch, (m, *others), n, k = _axes(gemm)
     column, layer = (next((i for i in n if gemm.strides[0, t, i] == 1), None) for t in (gemm.b, -1))
     if column is None or layer is None or column == layer:
         return None
@@ -53,13 +54,18 @@ def stacked(gemm: Gemm) -> Gemm | None:
 def _rejoined(gemm: Gemm) -> Gemm:
     """Undoes the lowering's cutting of short runs from the modes of N."""
     extents, strides = gemm.extents[0].copy(), gemm.strides[0]
-    axes = [[*range(len(extents))[gemm.modes(axis)]] for axis in range(4)]
+    axes = _axes(gemm)
     for low, high in itertools.combinations(axes[N], 2):
         follows = (strides[:, high] == strides[:, low] * extents[low]).all()
         if follows and {low, high} <= {*axes[N]}:
             extents[low] *= extents[high]
             axes[N].remove(high)
     return _with_axes(dataclasses.replace(gemm, extents=extents[None]), axes)
+
+
+def _axes(gemm: Gemm) -> list[list[int]]:
+    """The modes of batch, M, N and K."""
+    return [[*range(gemm.extents.shape[1])[gemm.modes(axis)]] for axis in range(4)]
 
 
 def _with_axes(gemm: Gemm, axes: list[list[int]]) -> Gemm:
