@@ -32,7 +32,7 @@ def test_the_python_examples_run(page):
 
 
 def test_the_torch_examples_run(torch):
-    _, (_, operations), *_ = blocks("torch.md", "python")
+    (_, operations), *_ = blocks("torch.md", "python")
     names = {}
     exec(operations, names)
     assert names["w"].grad.any()
