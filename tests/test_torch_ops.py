@@ -289,11 +289,6 @@ def test_no_gradient_is_lost_silently():
         ckreg.grouped_gemm_fixed_nk(x, w, ENDS)
     with pytest.raises(ckreg.ArgumentTypeError, match="not a tensor"):
         ck.grouped_gemm_fixed_nk(x, w, ENDS, epilogue=[("scale", x[0, 0])])
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x))
-        for weights in w, w.detach():
-            with pytest.raises((ckreg.ArgumentError, NotImplementedError), match=r"tangent|jvp"):
-                ck.grouped_gemm_fixed_nk(dual, weights, ENDS)
     y = ck.grouped_gemm_fixed_nk(x, w, ends := offsets("cpu"))
     ends += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

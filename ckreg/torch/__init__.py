@@ -1,5 +1,7 @@
 """ckreg in PyTorch: operations with gradients, and the expert layers that are built on them."""
 
+import torch.fx
+
 from ckreg.torch._functions import contract, grouped_gemm, grouped_gemm_fixed_nk, grouped_mm
 from ckreg.torch._parallel import ExpertParallel
 from ckreg.torch._transformers import quantize_experts, register_transformers
@@ -13,3 +15,7 @@ __all__ = [
     "quantize_experts",
     "register_transformers",
 ]
+
+# So that torch.fx.symbolic_trace records each call as one node.
+for _name in "contract", "grouped_gemm", "grouped_gemm_fixed_nk", "grouped_mm":
+    torch.fx.wrap(_name)

@@ -1,5 +1,6 @@
 """torch.ops.ckreg.contract."""
 
+import math
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 
 import ckreg
+from ckreg._errors import ArgumentError
 from ckreg.operations._einsum import Einsum, Labels, parse
 from ckreg.torch import _steps
-from ckreg.torch._operator import define, is_followed, result_dtype
+from ckreg.torch._fake import same_size
+from ckreg.torch._operator import cast, define
+from ckreg.torch._rules import Axes, Inputs, Rules, is_known, result_dtype
 
 
 def call(
@@ -23,8 +27,7 @@ def call(
     k_batch: int = 1,
     instance: str | None = None,
 ) -> Tensor:
-    run = torch.ops.ckreg.contract.default if is_followed([a, b, *ds]) else _launch
-    return run(spec, a, b, list(ds), epilogue, out_dtype, k_batch, instance)
+    return _call((spec, a, b, list(ds), epilogue, out_dtype, k_batch, instance), [a, b, *ds])
 
 
 def _launch(
@@ -43,31 +46,61 @@ def _launch(
     )
 
 
-def _fake(spec: str, a: Tensor, b: Tensor, *options: Any) -> Tensor:
-    _, _, out_dtype, _, _ = options
-    einsum = parse(spec, a.shape, b.shape)
-    shape = [einsum.sizes[label] for label in einsum.e]
-    return a.new_empty(shape, dtype=result_dtype(a, out_dtype))
+def _describe(spec: str, a: Any, b: Any, ds: list[Any], *options: Any) -> None:
+    epilogue, out_dtype, k_batch, _ = options
+    steps = _steps.read_epilogue(epilogue)
+    ckreg.Contraction(spec, a, b, ds=ds, epilogue=steps, out_dtype=out_dtype, k_batch=k_batch)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.spec, a, b, ds, ctx.epilogue, *_ = inputs
-    ctx.save_for_backward(a, b, *ds)
+def _parse(spec: str, a_shape: Sequence[int], b_shape: Sequence[int]) -> Einsum:
+    """Also for symbolic sizes. One that depends on data is taken not to broadcast."""
+    shapes = (*a_shape, *b_shape)
+    if all([type(size) is int for size in shapes]):
+        return parse(spec, a_shape, b_shape)
+    einsum = parse(spec, [1] * len(a_shape), [1] * len(b_shape))
+    for label, size in zip(einsum.a + einsum.b, shapes, strict=True):
+        if is_known(einsum.sizes[label] == 1):
+            einsum.sizes[label] = size
+        elif not is_known(size == 1):
+            same_size(f"index {label!r}", einsum.sizes[label], size)
+    return einsum
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    a, b, *ds = ctx.saved_tensors
-    _, a_wanted, b_wanted, ds_wanted, *_ = ctx.needs_input_grad
+def _spec(a: Sequence[str], b: Sequence[str], e: Sequence[str]) -> str:
+    """With a letter for each label, so with no `...`."""
+    labels = dict.fromkeys([*a, *b])
+    if len(labels) > len(string.ascii_letters):
+        raise ArgumentError(f"{len(labels)} indices are more than there are letters for")
+    letters = dict(zip(labels, string.ascii_letters, strict=False))
+    return "{},{}->{}".format(*("".join(map(letters.__getitem__, term)) for term in (a, b, e)))
+
+
+def _shapes(spec: str, a: Tensor, b: Tensor, *_: Any) -> list[Sequence[int]]:
+    einsum = _parse(spec, a.shape, b.shape)
+    return [[einsum.sizes[label] for label in einsum.e]]
+
+
+def _flops(spec: str, a: Tensor, b: Tensor, *_: Any) -> int:
+    return 2 * math.prod(_parse(spec, a.shape, b.shape).sizes.values())
+
+
+def _read(inputs: Inputs, wanted: Sequence[Any]) -> Sequence[bool]:
+    a_wanted, b_wanted, ds_wanted = wanted
+    if _steps.is_affine(inputs[4]):
+        return b_wanted, a_wanted, not ds_wanted
+    return True, True, True
+
+
+def _gradients(inputs: Inputs, wanted: Sequence[Any], grad: Tensor) -> Sequence[Any]:
+    (spec, a, b, ds, epilogue, *_), (a_wanted, b_wanted, ds_wanted) = inputs, wanted
     grad, d_grads = _steps.epilogue_gradients(
-        ctx.epilogue, lambda exact: call(ctx.spec, a, b, out_dtype=exact), ds, ds_wanted, grad
+        epilogue, lambda exact: call(spec, a, b, out_dtype=exact), ds, ds_wanted, grad
     )
-    g, einsum = grad.to(a.dtype).contiguous(), parse(ctx.spec, a.shape, b.shape)
+    g, einsum = cast(grad, a.dtype).contiguous(), _parse(spec, a.shape, b.shape)
     return (
-        None,
         _operand_gradient(einsum, g, a, einsum.a, b, einsum.b) if a_wanted else None,
         _operand_gradient(einsum, g, b, einsum.b, a, einsum.a) if b_wanted else None,
         list(map(_steps.summed_like, d_grads, ds)),
-        *[None] * 4,
     )
 
 
@@ -76,13 +109,12 @@ def _operand_gradient(
 ) -> Tensor:
     sizes = dict(zip(own, x.shape, strict=True))
     # An index of size one in x is summed. Along one that only x has, the gradient is constant.
-    kept = [label for label in sizes if sizes[label] != 1 and label in (*einsum.e, *others)]
-    letters = dict(zip(einsum.sizes, string.ascii_letters, strict=False))
-    spec = "{},{}->{}".format(
-        *("".join(map(letters.__getitem__, t)) for t in (einsum.e, others, kept))
-    )
-    grad = call(spec, g, other)
-    grad = grad[tuple(slice(None) if label in kept else None for label in sizes)]
+    elsewhere = (*einsum.e, *others)
+    kept = [label for label in sizes if label in elsewhere and not is_known(sizes[label] == 1)]
+    grad = call(_spec(einsum.e, others, kept), g, other)
+    for axis, label in enumerate(sizes):
+        if label not in kept:
+            grad = grad.unsqueeze(axis)
     grad = grad.expand(list(sizes.values()))
     for axis, label in enumerate(own):
         if (first := own.index(label)) != axis:
@@ -90,4 +122,58 @@ def _operand_gradient(
     return grad
 
 
-define("contract", _launch, _fake, _backward, _save)
+def _tangent(inputs: Inputs, tangents: Sequence[Any]) -> Tensor:
+    (spec, a, b, ds, epilogue, out_dtype, *_), (da, db, d_tangents) = inputs, tangents
+    (shape,), dtype = _shapes(*inputs), result_dtype(a, out_dtype)
+    exact = _steps.exact_dtype(dtype)
+    pairs = [(x, w) for x, w in [(da, b), (a, db)] if x is not None and w is not None]
+    terms = [call(spec, x, w, out_dtype=exact) for x, w in pairs]
+    return _steps.epilogue_tangent(
+        epilogue, lambda to: call(spec, a, b, out_dtype=to), terms, ds, d_tangents, (shape, dtype)
+    )
+
+
+def _batch(inputs: Inputs, batched: Sequence[Any], size: int) -> Tensor:
+    """The batch is one more index."""
+    (spec, a, b, ds, *options), (in_a, in_b, in_ds) = inputs, batched
+    if not in_a and not in_b:
+        a, in_a = a.expand(size, *a.shape), True
+    einsum, batch = _parse(spec, a.shape[in_a:], b.shape[in_b:]), ("batch",)
+    spec = _spec(batch * in_a + einsum.a, batch * in_b + einsum.b, batch + einsum.e)
+    ds = [d if has else d.unsqueeze(0) for d, has in zip(ds, in_ds, strict=True)]
+    ds = [d.reshape(d.shape[0], *[1] * (len(einsum.e) + 1 - d.ndim), *d.shape[1:]) for d in ds]
+    return call(spec, a, b, ds, *options)
+
+
+def _axes(
+    spec: str, a: Tensor, b: Tensor, ds: list[Tensor], epilogue: str, *_: Any
+) -> tuple[list[Axes], Axes]:
+    einsum = _parse(spec, a.shape, b.shape)
+
+    def splits(label: str) -> bool:
+        on_diagonal = einsum.a.count(label) > 1 or einsum.b.count(label) > 1
+        return not on_diagonal and (label in einsum.e or not epilogue)  # which needs whole sums
+
+    in_a, in_b, in_e = (
+        [label if splits(label) else None for label in term]
+        for term in (einsum.a, einsum.b, einsum.e)
+    )
+    return [in_a, in_b, *[in_e] * len(ds)], in_e
+
+
+_call = define(
+    Rules(
+        name="contract",
+        operands=slice(1, 4),
+        launch=_launch,
+        describe=_describe,
+        shapes=_shapes,
+        flops=_flops,
+        read=_read,
+        gradients=_gradients,
+        tangent=_tangent,
+        batch=_batch,
+        factors=lambda *_: (0, 1),
+        axes=_axes,
+    )
+)

@@ -9,6 +9,8 @@ from torch import Tensor
 from ckreg._dtypes import dtype_name
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.torch import _contraction, _fixed_nk, _grouped
+from ckreg.torch._fake import same_size
+from ckreg.torch._operator import autocast
 from ckreg.torch._steps import epilogue_text, step_text
 
 
@@ -84,25 +86,28 @@ def contract(
 def grouped_mm(
     mat_a: Tensor,
     mat_b: Tensor,
-    offs: Tensor,
+    offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """torch's grouped_mm of [M,K] by [G,K,N] or by [K,N], for any strides. `bias` is [G,N]."""
-    if bias is None:
-        return grouped_gemm_fixed_nk(mat_a, mat_b, offs, out_dtype=out_dtype)
-    if _tensor("bias", bias).ndim != 2:
-        raise ArgumentError(f"bias has shape {list(bias.shape)}; expected [G,N]")
-    ds = [bias.unsqueeze(1)]
-    return grouped_gemm_fixed_nk(mat_a, mat_b, offs, ds=ds, epilogue=["add"], out_dtype=out_dtype)
-
-
-def autocast(x: Tensor) -> Tensor:
-    """As torch.mm would get it."""
-    device = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+    """torch's grouped_mm in its four forms, for any strides. `bias` is [G,N]."""
+    ds, steps = [], []
+    if bias is not None:
+        if _tensor("bias", bias).ndim != 2:
+            raise ArgumentError(f"bias has shape {list(bias.shape)}; expected [G,N]")
+        ds, steps = [bias.unsqueeze(1)], ["add"]
+    if _tensor("mat_a", mat_a).ndim == 3:
+        if _tensor("mat_b", mat_b).ndim == 3 and offs is None:
+            same_size("G", mat_a.shape[0], mat_b.shape[0])  # which a contraction would broadcast
+            same_size("K", mat_a.shape[2], mat_b.shape[1])
+            return contract(
+                "gmk,gkn->gmn", mat_a, mat_b, ds=ds, epilogue=steps, out_dtype=out_dtype
+            )
+        if mat_b.ndim == 2:
+            if bias is not None:
+                raise ArgumentError("bias is [G,N], so it needs offs that do not cut N")
+            return grouped_gemm_fixed_nk(mat_b.mT, mat_a.mT, offs, out_dtype=out_dtype).mT
+    return grouped_gemm_fixed_nk(mat_a, mat_b, offs, ds=ds, epilogue=steps, out_dtype=out_dtype)
 
 
 def _dtype(dtype: Any) -> torch.dtype | None:
@@ -112,6 +117,8 @@ def _dtype(dtype: Any) -> torch.dtype | None:
 
 
 def _members(name: str, operand: Any) -> list[Tensor]:
+    if isinstance(operand, Tensor):
+        return [autocast(operand)]
     several = isinstance(operand, (list, tuple)) and len(operand) > 0
     first, *later = _tensors(name, operand) if several else [_tensor(name, operand)]
     return [autocast(first), *later]
@@ -120,10 +127,18 @@ def _members(name: str, operand: Any) -> list[Tensor]:
 def _tensors(name: str, items: Any) -> list[Tensor]:
     if not isinstance(items, (list, tuple)):
         raise ArgumentTypeError(f"{name} is a {type(items).__name__}; expected a list of tensors")
-    return [_tensor(f"{name}[{index}]", item) for index, item in enumerate(items)]
+    for index, item in enumerate(items):
+        if not isinstance(item, Tensor):
+            _tensor(f"{name}[{index}]", item)
+    return list(items)
 
 
 def _tensor(name: str, item: Any) -> Tensor:
     if not isinstance(item, Tensor):
+        if isinstance(item, torch.fx.Proxy):
+            raise ArgumentTypeError(
+                f"{name} is a Proxy of torch.fx; call this function through the module "
+                "ckreg.torch, or name it in torch.fx.wrap"
+            )
         raise ArgumentTypeError(f"{name} is a {type(item).__name__}; expected a torch tensor")
     return item

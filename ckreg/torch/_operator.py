@@ -1,10 +1,26 @@
-"""What the three custom ops share."""
+"""Makes an operation a PyTorch operator, and launches it directly when nothing would notice."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad, profiler
+from torch.nn import Parameter
+from torch.utils.flop_counter import register_flop_formula
+
+import ckreg
+from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg.torch import _batching, _derivatives, _fake
+from ckreg.torch._rules import Inputs, Rules
+
+_LIBRARY = torch.library.Library("ckreg", "FRAGMENT")
+
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_transforms = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
 
 
 def needs_gradient(tensors: Iterable[Tensor]) -> bool:
@@ -16,19 +32,16 @@ def needs_gradient(tensors: Iterable[Tensor]) -> bool:
 
 
 def is_traced(tensors: Iterable[Tensor]) -> bool:
-    """Whether a compiler or a tracer must see the op. If nothing must, a call skips torch's
-    dispatcher, which takes several times as long as a launch."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    """Whether a compiler, tracer, transform, mode or subclass must see the op. If none must, a
+    call skips torch's dispatcher, which takes several times as long as a launch."""
+    if _is_compiling() or _dispatch_modes() or _function_modes() or _transforms():
+        return True
+    if _jit_tracing() or forward_ad._current_level >= 0:
         return True
     for tensor in tensors:
-        plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
-        if not plain or tensor.is_meta:
+        if type(tensor) is not Tensor and type(tensor) is not Parameter:
             return True
     return False
-
-
-def is_followed(tensors: Sequence[Tensor]) -> bool:
-    return is_traced(tensors) or needs_gradient(tensors)
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -36,18 +49,110 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def result_dtype(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
-    return out_dtype or (torch.int32 if a.dtype == torch.int8 else a.dtype)
+def autocast(x: Tensor) -> Tensor:
+    """As torch.mm would get it."""
+    device = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
+        return x if x.is_meta else x.to(torch.get_autocast_dtype(device))
+    return x
 
 
-def define(
-    name: str,
-    launch: Callable[..., Any],
-    fake: Callable[..., Any],
-    backward: Callable[..., Any],
-    save: Callable[..., None],
-) -> None:
-    """Makes torch.ops.ckreg.<name>, whose schema comes from the annotations of `launch`."""
-    op = torch.library.custom_op(f"ckreg::{name}", launch, mutates_args=())
-    op.register_fake(fake)
-    op.register_autograd(backward, setup_context=save)
+def define(rules: Rules) -> Callable[[Inputs, Sequence[Tensor]], Any]:
+    """Makes torch.ops.ckreg.<name>. Returns the way to call it: with its inputs, and with the
+    tensors among them in order."""
+    record, launch = _derivatives.recorder(rules), rules.launch
+    op = _register(rules, record)
+    label = op.name()
+
+    def call(inputs: Inputs, tensors: Sequence[Tensor]) -> Any:
+        if is_traced(tensors):
+            return dispatch(inputs, tensors)
+        run = profiled if profiler._is_profiler_enabled else launch
+        try:
+            return record(run, inputs, *tensors) if needs_gradient(tensors) else run(*inputs)
+        except ArgumentError:
+            # These are rare, and a launch refuses them, so no call pays to look for them first.
+            if not any(map(_is_virtual, tensors)):
+                raise
+        return op(*inputs)
+
+    def profiled(*inputs: Any) -> Any:
+        with torch._C._profiler._RecordFunctionFast(label, rules.tensors(inputs)):
+            return launch(*inputs)
+
+    def dispatch(inputs: Inputs, tensors: Sequence[Tensor]) -> Any:
+        if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
+            from ckreg.torch import _sharding  # slow to import, unless there are DTensors
+
+            return _sharding.run(rules, call, inputs)
+        if _is_compiling():
+            return op(*inputs)
+        try:
+            return op(*inputs)
+        except (NotImplementedError, TypeError) as error:
+            kinds = sorted(
+                {type(t).__name__ for t in tensors if type(t) not in (Tensor, Parameter)}
+            )
+            if isinstance(error, ckreg.Error) or not kinds:
+                raise
+            raise ArgumentTypeError(
+                f"{' or '.join(kinds)} does not implement {label}; pass ordinary tensors"
+            ) from error
+
+    return call
+
+
+def _is_virtual(tensor: Tensor) -> bool:
+    """Whether its values are not simply what lies in its memory, so the dispatcher must resolve
+    it. Autograd makes such gradients: negated, all zero, batched, or of a finished transform."""
+    return (
+        tensor.is_meta
+        or tensor.is_neg()
+        or tensor._is_zerotensor()
+        or not torch._C._has_storage(tensor)
+    )
+
+
+def _register(rules: Rules, record: Callable[..., Any]) -> Any:
+    name, schema = rules.name, torch.library.infer_schema(rules.launch, mutates_args=())
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    packet = getattr(torch.ops.ckreg, name)
+    op = packet.default
+
+    def implement(key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
+        _LIBRARY.impl(name, torch._disable_dynamo(kernel), key, with_keyset=with_keyset)
+
+    implement("CompositeExplicitAutograd", _backend_kernel(rules))
+    implement("Autograd", _derivatives.autograd_kernel(rules, op, record), with_keyset=True)
+    implement("Batched", _batching.legacy_kernel(rules))
+    for key in "AutocastCPU", "AutocastCUDA":
+        implement(key, _autocast_kernel(rules, op, key))
+    torch.library.register_fake(op, _fake.kernel(rules), lib=_LIBRARY)
+    torch.library.register_vmap(op, _batching.vmap_rule(rules), lib=_LIBRARY)
+    register_flop_formula(packet, get_raw=True)(lambda *inputs, out_val: rules.flops(*inputs))
+    return op
+
+
+def _backend_kernel(rules: Rules) -> Callable[..., Any]:
+    def kernel(*inputs: Any) -> Any:
+        if not torch.is_grad_enabled() and not forward_ad._is_fwd_grad_enabled():
+            return rules.launch(*inputs)
+        # Autograd has had its turn, or is shut out.
+        with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
+            return rules.launch(*inputs)
+
+    return kernel
+
+
+def _autocast_kernel(rules: Rules, op: Any, key: str) -> Callable[..., Any]:
+    """A traced graph calls the op itself, perhaps under an autocast that the trace never saw."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def kernel(*inputs: Any) -> Any:
+        tensors = rules.tensors(inputs)
+        for place in rules.factors(*inputs):
+            tensors[place] = autocast(tensors[place])
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*rules.with_tensors(inputs, tensors))
+
+    return kernel

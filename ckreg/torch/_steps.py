@@ -1,20 +1,23 @@
-"""Epilogues and operand combinations for torch: as text in an op's schema, and their gradients."""
+"""Epilogues and operand combinations for torch: as text in an op's schema, and their derivatives."""
 
 import contextlib
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ckreg._elementwise import Step, gate_and_up, parse_combination, parse_epilogue, split_gate
 from ckreg._errors import ArgumentTypeError
+from ckreg.torch._rules import is_known
 
 
 def _through_silu(grad: Tensor, x: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
         return torch.ops.aten.silu_backward(grad, x)  # which has no derivative of its own
     share = x.sigmoid()
     return grad * share * (1 + x * (1 - share))
@@ -44,8 +47,10 @@ def step_text(step: Any) -> str:
 def _number(value: Any) -> str:
     if isinstance(value, Tensor):
         raise ArgumentTypeError("a step takes numbers, not a tensor; multiply by it as one of ds")
-    if torch.compiler.is_compiling():  # which may hold a symbol for the number
-        value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    if torch.compiler.is_compiling() or isinstance(value, (torch.SymInt, torch.SymFloat)):
+        value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)  # it may be a symbol
+    elif type(value) not in (int, float) and isinstance(value, numbers.Real):
+        value = float(value)  # the text of a Fraction or a NumPy float32 is not its exact value
     return f"{value}"
 
 
@@ -69,6 +74,12 @@ def read_epilogue(text: str) -> tuple[Any, ...]:
     return tuple(map(read_step, text.split(","))) if text else ()
 
 
+@functools.lru_cache(1024)
+def is_affine(epilogue: str) -> bool:
+    """Whether the derivatives are free of the values of the product and of the Ds."""
+    return all(step and step[0] in ("add", "bilinear", "scale") for step in read_epilogue(epilogue))
+
+
 def epilogue_gradients(
     epilogue: str,
     product: Callable[[torch.dtype], Tensor],
@@ -82,7 +93,7 @@ def epilogue_gradients(
         return grad, []
     spelling, gate = split_gate(read_epilogue(epilogue))
     steps = parse_epilogue(spelling, len(ds), "float32")
-    exact = torch.promote_types(grad.dtype, torch.float32)
+    exact = exact_dtype(grad.dtype)
     if not gate:
         return _gradients(steps, lambda: product(exact), ds, wanted, grad)
 
@@ -91,8 +102,70 @@ def epilogue_gradients(
     wide = _values(steps_before, sums, ds)[-1]
     gates, ups = (wide[:, part] for part in gate_and_up(gate, wide.shape[1]))
     parts = _THROUGH[activation](grad * ups, gates), grad * ACTIVATIONS[activation](gates)
-    grad = torch.stack(parts, 1 if gate == "halves" else 2).flatten(1)
+    grad = torch.stack(parts, 1 if gate == "halves" else 2).reshape(wide.shape)
     return _gradients(steps_before, lambda: sums, ds, wanted, grad)
+
+
+def epilogue_tangent(
+    epilogue: str,
+    product: Callable[[torch.dtype], Tensor],
+    terms: Sequence[Tensor],
+    ds: Sequence[Tensor],
+    d_tangents: Sequence[Tensor | None],
+    like: tuple[Sequence[int], torch.dtype],
+) -> Tensor:
+    """The tangent of a result with the shape and dtype `like`. The product's is the sum of
+    `terms`, which are in `exact_dtype`."""
+    shape, dtype = like
+    tangent = functools.reduce(_plus, terms, None)
+    if tangent is not None and not epilogue:
+        return tangent.to(dtype)
+    spelling, gate = split_gate(read_epilogue(epilogue))
+    steps, exact = parse_epilogue(spelling, len(ds), "float32"), exact_dtype(dtype)
+    values = functools.cache(lambda: _values(steps[:-1], product(exact), ds))
+    remaining = zip(ds, d_tangents, strict=True)
+    for index, step in enumerate(steps):
+        d, change = next(remaining) if step.reads_tensor else (None, None)
+        if step.op == "multiply":
+            left = None if tangent is None else tangent * d
+            tangent = _plus(left, None if change is None else values()[index] * change)
+        elif step.op not in ACTIVATIONS:
+            left = None if tangent is None else _times(step.alpha, tangent)
+            unread = change is None or step.beta == 0
+            tangent = _plus(left, None if unread else _times(step.beta, change.to(exact)))
+        elif tangent is not None:
+            x, last = values()[index], index == len(steps) - 1
+            tangent = _activated(step.op, gate if last else None, x, tangent.to(x.dtype))
+    if tangent is None:
+        return ds[0].new_zeros(shape, dtype=dtype)
+    return tangent.to(dtype).expand(shape).clone()  # it may be a D's own
+
+
+def _activated(activation: str, gate: str | None, x: Tensor, tangent: Tensor) -> Tensor:
+    tangent = tangent.expand(x.shape)
+    if not gate:
+        return _THROUGH[activation](tangent, x)
+    gates, ups = gate_and_up(gate, x.shape[1])
+    opening = _THROUGH[activation](tangent[:, gates], x[:, gates])
+    return opening * x[:, ups] + ACTIVATIONS[activation](x[:, gates]) * tangent[:, ups]
+
+
+def exact_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def member_tangents(
+    op: str, members: Sequence[Tensor], tangents: Sequence[Tensor | None]
+) -> list[list[Tensor]]:
+    """Lists of members whose combinations by `op` add up to the operand's tangent. Kernels
+    combine them as they load, so int8 weights are not expanded."""
+    changed = [place for place, tangent in enumerate(tangents) if tangent is not None]
+    if op == "multiply":
+        return [[*members[:place], tangents[place], *members[place + 1 :]] for place in changed]
+    if not changed:
+        return []
+    pairs = zip(members, tangents, strict=True)
+    return [[m.new_zeros(()).expand(m.shape) if t is None else t for m, t in pairs]]
 
 
 def member_gradients(
@@ -112,7 +185,8 @@ def summed_like(grad: Tensor | None, tensor: Tensor) -> Tensor | None:
     """The gradient of a tensor that was broadcast."""
     if grad is None:
         return None
-    if grad.shape != tensor.shape:
+    sizes = zip(grad.shape, tensor.shape, strict=False)
+    if grad.ndim != tensor.ndim or not all(is_known(own == size) for own, size in sizes):
         grad = grad.to(torch.promote_types(grad.dtype, tensor.dtype)).sum_to_size(tensor.shape)
     return grad.to(tensor.dtype)
 
@@ -127,6 +201,8 @@ def _values(steps: Sequence[Step], x: Tensor, ds: Sequence[Tensor]) -> list[Tens
             x = x * next(remaining)
         elif op == "scale":
             x = x * alpha
+        elif beta == 0:  # D is not read, so it may hold anything
+            x, _ = _times(alpha, x), next(remaining)
         else:
             x = torch.add(_times(alpha, x), next(remaining).to(x.dtype), alpha=beta)
         values.append(x)
@@ -153,9 +229,13 @@ def _gradients(
             grad = grad * ds[d]
         else:
             if step.reads_tensor and wanted[d]:
-                d_grads[d] = _times(step.beta, grad)
+                d_grads[d] = _times(step.beta, grad) if step.beta else torch.zeros_like(grad)
             grad = _times(step.alpha, grad)
     return grad, d_grads
+
+
+def _plus(x: Tensor | None, y: Tensor | None) -> Tensor | None:
+    return y if x is None else x if y is None else x + y
 
 
 def _times(factor: float, x: Tensor) -> Tensor:
