@@ -1,5 +1,6 @@
 """ckreg.torch's operations: values, gradients, autocast, compilation and CUDA graphs."""
 
+import functools
 import itertools
 import re
 import subprocess
@@ -170,6 +171,23 @@ def test_contraction_gradients_through_an_epilogue(device):
     assert_gradients(function, leaves(device, (2, 3, 2), (2, 2, 2), (2, 2), (3, 1, 1), (3, 2, 2)))
 
 
+@pytest.mark.parametrize("d_shape", [(3, 1, 4), (6, 4)])
+@pytest.mark.parametrize("last", ["gelu", "multiply", ("gated", "silu", "halves")], ids=str)
+def test_a_beta_of_zero_keeps_d_out_of_every_derivative(device, d_shape, last):
+    x, w, scale = inputs = leaves(device, (6, 3), (3, 3, 4), (4,))
+    d = torch.full(d_shape, torch.nan, dtype=x.dtype, device=device, requires_grad=True)
+
+    def layer(first, x, w, *ds):
+        ds = [*ds, scale] if last == "multiply" else ds
+        return ck.grouped_gemm_fixed_nk(x, w, ENDS, ds=ds, epilogue=[first, last])
+
+    ours = functools.partial(layer, ("bilinear", 2, 0))
+    theirs = functools.partial(layer, ("scale", 2))
+    assert_same_with_gradients(ours(x, w, d), theirs(x, w), inputs[: 2 + (last == "multiply")])
+    assert_close(torch.autograd.grad(ours(x, w, d).sum(), d), [torch.zeros_like(d)])
+    assert_close(torch.func.jvp(ours, (x, w, d), (x, w, d)), torch.func.jvp(theirs, (x, w), (x, w)))
+
+
 def test_opcheck(device):
     x, w, bias, scale, tall = leaves(
         device, (6, 8), (3, 8, 4), (3, 1, 4), (4,), (6, 4), dtype=torch.float32
@@ -258,6 +276,14 @@ def test_grouped_mm_agrees_with_torchs(device, b_shape):
     assert_same_with_gradients(ours, theirs, inputs)
 
 
+@pytest.mark.parametrize("b_shape", [(3, 32, 16), (32, 32)], ids=["3d_3d", "3d_2d"])
+def test_grouped_mm_of_a_batch_agrees_with_torchs(device, b_shape):
+    inputs = leaves(device, (3, 16, 32), b_shape, dtype=torch.bfloat16)
+    ends = offsets(device, [8, 16, 32]) if len(b_shape) == 2 else None
+    ours, theirs = (f(*inputs, offs=ends) for f in (ck.grouped_mm, torch._grouped_mm))
+    assert_same_with_gradients(ours, theirs, inputs)
+
+
 def test_grouped_mm_has_no_limits_of_alignment(device):
     x, w, tall, bias = inputs = leaves(
         device, (6, 8), (3, 7, 5), (6, 5), (3, 5), dtype=torch.float32
@@ -309,6 +335,8 @@ def test_mistakes(requires_grad):
         (lambda: ck.grouped_gemm([x], [w[0]], ds=[[]], epilogue=["add"]), r"ds\[0\] has 0"),
         (lambda: ck.grouped_gemm([x], [w[0], w[1]]), "b has 2 arrays"),
         (lambda: ck.grouped_mm(w, w, offsets("cpu")), r"expected \[rows,K\]"),
+        (lambda: ck.grouped_mm(w[:1], w.mT), r"expected \[G,M,K\]"),
+        (lambda: ck.grouped_mm(w, x[:4], offsets("cpu"), x), "offs that do not cut N"),
         (lambda: ck.grouped_mm(x, w, None), "offsets is a NoneType"),
         (lambda: ck.grouped_mm(x, w, offsets("cpu"), w[0, 0]), r"expected \[G,N\]"),
         (lambda: ck.contract("ij,jk->ix", x, w[0]), "'x' is in neither"),

@@ -20,7 +20,7 @@ from torch.utils import checkpoint  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_map, tree_map_only  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
-from torch_cases import CASES, ENDS, by_rows  # noqa: E402
+from torch_cases import CASES, ENDS, Module, by_rows  # noqa: E402
 
 from ckreg import torch as ck  # noqa: E402
 
@@ -34,15 +34,6 @@ each_plain = pytest.mark.parametrize("name", ["contract", "rows", "groups"])
 def compile_whole():
     torch.compiler.reset()
     return functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
-
-
-class Module(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *xs):
-        return self.function(*xs)
 
 
 def with_gradients(f, xs):
@@ -105,6 +96,18 @@ def test_a_traced_graph_follows_a_later_autocast():
         with torch.autocast("cpu", torch.bfloat16):
             assert_close(graph(*xs), case.ours(*xs))
             assert graph(*xs).dtype == torch.bfloat16
+
+
+@each_op
+def test_autocast_around_a_compiled_backward_pass_keeps_its_precision(case, compile_whole):
+    def exact(*xs):
+        with torch.autocast("cpu", enabled=False):
+            return case.ours(*xs)
+
+    xs = case.inputs(dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = with_gradients(compile_whole(exact), xs)
+    assert_close(ours, with_gradients(case.ours, xs))
 
 
 def test_a_steps_number_may_be_a_symbol_or_any_real():
@@ -178,11 +181,11 @@ def test_groups_split_by_counts_that_depend_on_data(compile_whole):
 
 
 @each_op
-def test_compiled_autograd(case):
-    torch.compiler.reset()
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+def test_compiled_autograd(case, compile_whole):
     xs = [x.requires_grad_() for x in case.inputs()]
     loss = case.ours(*xs).sin().sum()
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+    with torch._dynamo.compiled_autograd._enable(compile_whole):
         loss.backward()
     assert_close(tuple(x.grad for x in xs), with_gradients(case.theirs, xs)[1])
 
@@ -257,7 +260,7 @@ def test_offsets_may_be_the_only_subclass():
     assert_close(ck.grouped_mm(x, w, Wrapper(torch.tensor(ENDS))).inner, by_rows(x, w))
 
 
-@pytest.mark.filterwarnings("ignore:.*(prototype|beta|Sparse)")
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta|Sparse|MaskedTensor)")
 def test_tensors_that_cannot_be_multiplied_are_refused_by_name():
     x = torch.ones(2, 2)
     for other, name in [
@@ -326,10 +329,12 @@ def test_inference_mode(case):
     with torch.inference_mode():
         made_here = [x.clone() for x in xs]
         results = [case.ours(*parameters), case.ours(*made_here)]
+        with torch.enable_grad():
+            results.append(case.ours(*parameters))
         with FlopCounterMode(display=False):
             results.append(case.ours(*parameters))
-    assert all(y.is_inference() for y in results)
-    assert_close([*results, case.ours(*made_here)], [expected] * 4)
+    assert all(y.is_inference() and not y.requires_grad for y in results)
+    assert_close([*results, case.ours(*made_here)], [expected] * 5)
 
 
 @each_plain

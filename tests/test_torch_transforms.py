@@ -158,6 +158,7 @@ def test_a_parameter_that_a_transform_closes_over(device, name):
     assert_close(results(case.ours), results(case.theirs))
 
 
+@pytest.mark.filterwarnings("ignore:torch.searchsorted")  # of the copy that its vmap makes
 def test_each_sample_may_have_its_own_offsets(device):
     x, w, _, bias, _ = CASES["gated"].inputs(device)
     ends = torch.tensor([ENDS, [0, 6, 6], [1, 2, 3]], device=device)
@@ -175,17 +176,14 @@ def test_each_sample_may_have_its_own_offsets(device):
 
 def test_tangents_beside_int8_weights(device):
     x, w, scale, _, _ = CASES["gated"].inputs(device, dtype=torch.bfloat16)
-    codes = (3 * w.mT).to(torch.int8)
+    x, codes, scale = x.round(), w.mT.round().to(torch.int8), scale.round()  # so sums are exact
 
     def ours(x, scale):
         return ck.grouped_gemm_fixed_nk(x, (codes, scale), ENDS, b_op="multiply")
 
     _, tangent = func.jvp(ours, (x, scale), (x, scale))
     assert tangent.dtype == torch.bfloat16
-    assert_close(tangent, 2 * ours(x, scale))
-    assert_close(
-        tangent.float(), 2 * by_rows(x.float(), (codes * scale).float()), rtol=0.02, atol=0
-    )
+    assert torch.equal(tangent.float(), 2 * by_rows(x.float(), codes * scale.float()))
 
 
 def test_a_result_does_not_share_the_tangent_of_a_d():

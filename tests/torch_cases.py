@@ -21,6 +21,15 @@ class Case(NamedTuple):
         return tuple(torch.randn(s, generator=generator).to(device, dtype) for s in self.shapes)
 
 
+class Module(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *xs):
+        return self.function(*xs)
+
+
 def ends(like):
     return torch.tensor(ENDS, dtype=torch.int32, device=like.device)
 

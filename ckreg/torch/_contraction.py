@@ -55,7 +55,7 @@ def _describe(spec: str, a: Any, b: Any, ds: list[Any], *options: Any) -> None:
 def _parse(spec: str, a_shape: Sequence[int], b_shape: Sequence[int]) -> Einsum:
     """Also for symbolic sizes. One that depends on data is taken not to broadcast."""
     shapes = (*a_shape, *b_shape)
-    if all([type(size) is int for size in shapes]):
+    if all(type(size) is int for size in shapes):
         return parse(spec, a_shape, b_shape)
     einsum = parse(spec, [1] * len(a_shape), [1] * len(b_shape))
     for label, size in zip(einsum.a + einsum.b, shapes, strict=True):
@@ -84,7 +84,7 @@ def _flops(spec: str, a: Tensor, b: Tensor, *_: Any) -> int:
     return 2 * math.prod(_parse(spec, a.shape, b.shape).sizes.values())
 
 
-def _read(inputs: Inputs, wanted: Sequence[Any]) -> Sequence[bool]:
+def _read(inputs: Inputs, wanted: Sequence[Any]) -> tuple[bool, ...]:
     a_wanted, b_wanted, ds_wanted = wanted
     if _steps.is_affine(inputs[4]):
         return b_wanted, a_wanted, not ds_wanted

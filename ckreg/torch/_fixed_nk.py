@@ -91,7 +91,7 @@ def _flops(a: list[Tensor], b: list[Tensor], *_: Any) -> int:
     return 2 * a[0].numel() * b[0].shape[-1]
 
 
-def _read(inputs: Inputs, wanted: Sequence[Any]) -> Sequence[bool]:
+def _read(inputs: Inputs, wanted: Sequence[Any]) -> tuple[bool, ...]:
     if not _steps.is_affine(inputs[6]) or len(inputs[0]) > 1 or len(inputs[1]) > 1:
         return True, True, True, True
     (a_wanted,), (b_wanted,), _, ds_wanted = wanted

@@ -9,8 +9,8 @@ from torch import Tensor
 from ckreg._dtypes import dtype_name
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.torch import _contraction, _fixed_nk, _grouped
-from ckreg.torch._fake import same_size
 from ckreg.torch._operator import autocast
+from ckreg.torch._rules import is_known
 from ckreg.torch._steps import epilogue_text, step_text
 
 
@@ -98,8 +98,12 @@ def grouped_mm(
         ds, steps = [bias.unsqueeze(1)], ["add"]
     if _tensor("mat_a", mat_a).ndim == 3:
         if _tensor("mat_b", mat_b).ndim == 3 and offs is None:
-            same_size("G", mat_a.shape[0], mat_b.shape[0])  # which a contraction would broadcast
-            same_size("K", mat_a.shape[2], mat_b.shape[1])
+            (groups, _, k), (b_groups, b_k, _) = mat_a.shape, mat_b.shape
+            if is_known(groups != b_groups) or is_known(k != b_k):  # `contract` would broadcast
+                raise ArgumentError(
+                    f"mat_a has shape {list(mat_a.shape)} and mat_b has shape "
+                    f"{list(mat_b.shape)}; expected [G,M,K] and [G,K,N]"
+                )
             return contract(
                 "gmk,gkn->gmn", mat_a, mat_b, ds=ds, epilogue=steps, out_dtype=out_dtype
             )

@@ -1,6 +1,5 @@
 """torch.ops.ckreg.grouped_gemm. Its `ds` is one list: the first D of every group, then the next."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from ckreg.torch import _steps
 from ckreg.torch._batching import samples
 from ckreg.torch._fake import same_size
 from ckreg.torch._operator import cast, define
-from ckreg.torch._rules import Axes, Inputs, Rules, flatten, result_dtype
+from ckreg.torch._rules import Axes, Inputs, Rules, flatten, once, result_dtype
 
 
 def call(
@@ -76,7 +75,7 @@ def _flops(a: list[Tensor], b: list[Tensor], *_: Any) -> int:
     return sum(2 * x.numel() * w.shape[1] for x, w in zip(a, b, strict=True))
 
 
-def _read(inputs: Inputs, wanted: Sequence[Any]) -> Sequence[bool]:
+def _read(inputs: Inputs, wanted: Sequence[Any]) -> tuple[bool, ...]:
     a_wanted, b_wanted, ds_wanted = wanted
     if _steps.is_affine(inputs[3]):
         return any(b_wanted), any(a_wanted), not ds_wanted
@@ -85,7 +84,7 @@ def _read(inputs: Inputs, wanted: Sequence[Any]) -> Sequence[bool]:
 
 def _gradients(inputs: Inputs, wanted: Sequence[Any], *grads: Tensor | None) -> Sequence[Any]:
     (a, b, ds, epilogue, *_), (a_wanted, b_wanted, ds_wanted) = inputs, wanted
-    products = functools.cache(lambda exact: call(a, b, out_dtype=exact))
+    products = once(lambda exact: call(a, b, out_dtype=exact))
 
     gs: dict[int, Tensor] = {}  # of the groups whose results were used
     d_grads: list[Tensor | None] = [None] * len(ds)
@@ -98,7 +97,7 @@ def _gradients(inputs: Inputs, wanted: Sequence[Any], *grads: Tensor | None) -> 
             return products(exact)[group]
 
         grad, wide = _steps.epilogue_gradients(epilogue, product, ds[own], ds_wanted[own], grad)
-        d_grads[own] = map(_steps.summed_like, wide, ds[own])
+        d_grads[own] = list(map(_steps.summed_like, wide, ds[own]))
         gs[group] = cast(grad, a[0].dtype).contiguous()
     a_grads = _products({g: (gs[g], b[g].mT) for g in gs if a_wanted[g]}, len(a))
     b_grads = _products({g: (a[g].mT, gs[g]) for g in gs if b_wanted[g]}, len(a))
@@ -124,7 +123,7 @@ def _tangent(inputs: Inputs, tangents: Sequence[Any]) -> list[Tensor]:
     (a, b, ds, epilogue, out_dtype, *_), (da, db, d_tangents) = inputs, tangents
     dtype, groups = result_dtype(a[0], out_dtype), len(a)
     exact = _steps.exact_dtype(dtype)
-    products = functools.cache(lambda: call(a, b, out_dtype=exact))
+    products = once(lambda: call(a, b, out_dtype=exact))
     lefts = _products({g: (x, b[g]) for g, x in enumerate(da) if x is not None}, groups, exact)
     rights = _products({g: (a[g], w) for g, w in enumerate(db) if w is not None}, groups, exact)
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 import ckreg
 from ckreg._errors import ArgumentError, ArgumentTypeError
-from ckreg.torch import _batching, _derivatives, _fake
+from ckreg.torch import _batching, _derivatives, _fake, _sharding
 from ckreg.torch._rules import Inputs, Rules
 
 _LIBRARY = torch.library.Library("ckreg", "FRAGMENT")
@@ -39,7 +39,8 @@ def is_traced(tensors: Iterable[Tensor]) -> bool:
     if _jit_tracing() or forward_ad._current_level >= 0:
         return True
     for tensor in tensors:
-        if type(tensor) is not Tensor and type(tensor) is not Parameter:
+        kind = type(tensor)
+        if kind is not Tensor and kind is not Parameter:
             return True
     return False
 
@@ -69,7 +70,10 @@ def define(rules: Rules) -> Callable[[Inputs, Sequence[Tensor]], Any]:
             return dispatch(inputs, tensors)
         run = profiled if profiler._is_profiler_enabled else launch
         try:
-            return record(run, inputs, *tensors) if needs_gradient(tensors) else run(*inputs)
+            if not needs_gradient(tensors):
+                return run(*inputs)
+            if not torch.is_inference_mode_enabled():  # which enable_grad does not lift
+                return record(run, inputs, *tensors)
         except ArgumentError:
             # These are rare, and a launch refuses them, so no call pays to look for them first.
             if not any(map(_is_virtual, tensors)):
@@ -81,18 +85,20 @@ def define(rules: Rules) -> Callable[[Inputs, Sequence[Tensor]], Any]:
             return launch(*inputs)
 
     def dispatch(inputs: Inputs, tensors: Sequence[Tensor]) -> Any:
-        if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
-            from ckreg.torch import _sharding  # slow to import, unless there are DTensors
-
+        # The autograd kernel takes DTensors apart, but inference mode skips it.
+        if (
+            not torch.is_grad_enabled()
+            and any(map(_sharding.is_dtensor, tensors))
+            and not _transforms()
+        ):
             return _sharding.run(rules, call, inputs)
         if _is_compiling():
             return op(*inputs)
         try:
             return op(*inputs)
         except (NotImplementedError, TypeError) as error:
-            kinds = sorted(
-                {type(t).__name__ for t in tensors if type(t) not in (Tensor, Parameter)}
-            )
+            inner = {type(torch.func.debug_unwrap(tensor)) for tensor in tensors}
+            kinds = sorted(kind.__name__ for kind in inner - {Tensor, Parameter})
             if isinstance(error, ckreg.Error) or not kinds:
                 raise
             raise ArgumentTypeError(

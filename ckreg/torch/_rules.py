@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Inputs = Sequence[Any]  # an op's arguments, in the order of its schema
+Form = tuple[int | None, ...]  # the length of each operand that is a list
 Axes = Sequence[str | None]  # an index for each of the last axes; None must not be split
 
 
@@ -22,7 +23,7 @@ class Rules:
     describe: Callable[..., Any]  # (*inputs), with descriptions for tensors: raises at a mistake
     shapes: Callable[..., list[Sequence[int]]]  # (*inputs): of each result
     flops: Callable[..., int]  # (*inputs)
-    read: Callable[..., Sequence[bool]]  # (inputs, wanted): the operands that `gradients` reads
+    read: Callable[..., tuple[bool, ...]]  # (inputs, wanted): the operands that `gradients` reads
     gradients: Callable[..., Sequence[Any]]  # (inputs, wanted, *grads)
     tangent: Callable[..., Any]  # (inputs, tangents)
     batch: Callable[..., Any]  # (inputs, batched, size), with each batch as the first axis
@@ -30,9 +31,10 @@ class Rules:
     axes: Callable[..., tuple[list[Axes], Axes]]  # (*inputs): of one product's tensors and result
     gives_list: bool = False
 
-    def form(self, inputs: Inputs) -> list[int | None]:
-        """The length of each operand that is a list."""
-        return [len(each) if isinstance(each, list) else None for each in inputs[self.operands]]
+    def form(self, inputs: Inputs) -> Form:
+        return tuple(
+            [len(each) if isinstance(each, list) else None for each in inputs[self.operands]]
+        )
 
     def tensors(self, inputs: Inputs) -> list[Any]:
         return flatten(inputs[self.operands])
@@ -53,7 +55,7 @@ def flatten(operands: Iterable[Any]) -> list[Any]:
     return items
 
 
-def nest(form: Iterable[int | None], items: Sequence[Any]) -> list[Any]:
+def nest(form: Form, items: Sequence[Any]) -> list[Any]:
     operands, start = [], 0
     for length in form:
         if length is None:
@@ -69,10 +71,20 @@ def result_dtype(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
     return out_dtype or (torch.int32 if a.dtype == torch.int8 else a.dtype)
 
 
+def once(compute: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives its first result at every call. Compiled autograd cannot trace functools.cache."""
+    results: list[Any] = []
+
+    def cached(*arguments: Any) -> Any:
+        if not results:
+            results.append(compute(*arguments))
+        return results[0]
+
+    return cached
+
+
 def is_known(condition: Any) -> bool:
     """Whether a condition on sizes holds. One that depends on data is taken not to."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
-
-    return guard_or_false(condition)
+    if isinstance(condition, torch.SymBool) or torch.compiler.is_dynamo_compiling():
+        return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
+    return bool(condition)

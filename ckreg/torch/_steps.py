@@ -1,6 +1,5 @@
-"""Epilogues and operand combinations for torch: as text in an op's schema, and their derivatives."""
+"""Epilogues and operand combinations for torch: as text in a schema, and their derivatives."""
 
-import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from torch.nn import functional
 
 from ckreg._elementwise import Step, gate_and_up, parse_combination, parse_epilogue, split_gate
 from ckreg._errors import ArgumentTypeError
-from ckreg.torch._rules import is_known
+from ckreg.torch._rules import is_known, once
 
 
 def _through_silu(grad: Tensor, x: Tensor) -> Tensor:
@@ -57,16 +56,19 @@ def _number(value: Any) -> str:
 def epilogue_text(epilogue: Any) -> str:
     if not isinstance(epilogue, (list, tuple)):
         raise ArgumentTypeError(f"epilogue is {epilogue!r}; expected a list of steps")
-    return ",".join([step_text(step) or "None" for step in epilogue])
+    return ",".join([step_text(step) or "None" for step in epilogue]) if epilogue else ""
 
 
 @functools.lru_cache(1024)
 def read_step(text: str) -> tuple[str | float, ...] | None:
-    words: list[Any] = text.split()
-    for index, word in enumerate(words):
-        with contextlib.suppress(ValueError):
-            words[index] = float(word)
-    return tuple(words) or None
+    return tuple(map(_read_word, text.split())) or None
+
+
+def _read_word(word: str) -> str | float:
+    try:
+        return float(word)
+    except ValueError:
+        return word
 
 
 @functools.lru_cache(1024)
@@ -122,7 +124,7 @@ def epilogue_tangent(
         return tangent.to(dtype)
     spelling, gate = split_gate(read_epilogue(epilogue))
     steps, exact = parse_epilogue(spelling, len(ds), "float32"), exact_dtype(dtype)
-    values = functools.cache(lambda: _values(steps[:-1], product(exact), ds))
+    values = once(lambda: _values(steps[:-1], product(exact), ds))
     remaining = zip(ds, d_tangents, strict=True)
     for index, step in enumerate(steps):
         d, change = next(remaining) if step.reads_tensor else (None, None)
@@ -131,8 +133,10 @@ def epilogue_tangent(
             tangent = _plus(left, None if change is None else values()[index] * change)
         elif step.op not in ACTIVATIONS:
             left = None if tangent is None else _times(step.alpha, tangent)
-            unread = change is None or step.beta == 0
-            tangent = _plus(left, None if unread else _times(step.beta, change.to(exact)))
+            right = (
+                _times(step.beta, change.to(exact)) if change is not None and step.beta else None
+            )
+            tangent = _plus(left, right)
         elif tangent is not None:
             x, last = values()[index], index == len(steps) - 1
             tangent = _activated(step.op, gate if last else None, x, tangent.to(x.dtype))
@@ -216,7 +220,7 @@ def _gradients(
     wanted: Sequence[bool],
     grad: Tensor,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    values = functools.cache(lambda: _values(steps[:-1], start(), ds))
+    values = once(lambda: _values(steps[:-1], start(), ds))
     d_grads: list[Tensor | None] = [None] * len(ds)
     d = len(ds)
     for index, step in reversed(list(enumerate(steps))):
