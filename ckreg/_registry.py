@@ -15,6 +15,7 @@ from ckreg._discovery import Source, find_plugins
 from ckreg._documents import Document
 from ckreg._errors import Error, PluginError
 from ckreg._family import Family, Instance
+from ckreg._forks import delaying_forks
 from ckreg._hooks import API_VERSION, Hooks
 from ckreg._problem import Problem
 from ckreg.problems import BUILT_IN
@@ -51,6 +52,7 @@ class Registry:
         self._keep([])
         self._discover([only] if isinstance(only, str) else only, strict)
 
+    @delaying_forks()
     def register(self, plugin: object, name: str | None = None) -> Plugin:
         """Add a module, or any object with hooks, in this process. A failure always raises."""
         name = name or getattr(plugin, "__name__", type(plugin).__name__)
@@ -62,6 +64,7 @@ class Registry:
             self._keep([*(old for old in self.plugins if old.name != name), record])
         return record
 
+    @delaying_forks()
     def unregister(self, name: str) -> None:
         with self._lock:
             if all(plugin.name != name for plugin in self.plugins):
@@ -75,6 +78,7 @@ class Registry:
         self.operations: Mapping[str, type[Problem]] = {p.operation.kind: p for p in problems}
         self.instances = tuple(each for plugin in self.plugins for each in plugin.instances)
 
+    @delaying_forks()
     def _discover(self, only: Iterable[str] | None, strict: bool) -> None:
         wanted = None if only is None else set(only)
         sources = find_plugins() if wanted != set() else []

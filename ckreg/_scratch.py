@@ -1,6 +1,5 @@
 """Stand-ins for a user's arrays, for candidates that are not trusted with the real ones."""
 
-import importlib
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from ckreg._argument import Argument
 from ckreg._arrays import Buffer, Slot, check_device
 from ckreg._devices import allocate, check_fits
 from ckreg._dtypes import NUMPY
+from ckreg._forks import import_late
 from ckreg._tensor import Tensor, view
 from ckreg.operations._product import Product
 
@@ -69,7 +69,7 @@ def _bytes(size: int, device: str) -> Any:
     if device == "cpu":
         memory = np.empty(size + _ALIGNMENT, np.uint8)
         return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
-    torch = importlib.import_module("torch")
+    torch = import_late("torch")
     like = view("tuning", torch.empty(0, device=device))
     return allocate("tuning", "int8", (size,), like).array.view(torch.uint8)
 
@@ -91,7 +91,7 @@ def _fill(memory: Any, pattern: NDArray[np.uint8]) -> None:
     if isinstance(memory, np.ndarray):
         memory[:done] = pattern[:done]
     else:
-        memory[:done] = importlib.import_module("torch").from_numpy(pattern[:done].copy())
+        memory[:done] = import_late("torch").from_numpy(pattern[:done].copy())
     while more := min(done, len(memory) - done):
         memory[done : done + more] = memory[:more]
         done += more
