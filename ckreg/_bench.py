@@ -8,17 +8,20 @@ import numpy as np
 
 from ckreg._argument import Argument
 from ckreg._dtypes import NUMPY
+from ckreg._errors import is_out_of_memory, needing_memory
 from ckreg._family import Instance
+from ckreg._forks import delaying_forks
+from ckreg._reference import expect
 from ckreg._sampling import Index, on_host, thinned
 from ckreg._tensor import Tensor
 from ckreg._timing import median_seconds
-from ckreg._verify import Expected
 
 
 class Verdict(NamedTuple):
     fault: str | None
     error: float | None = None  # the largest that was seen
     plan: Callable[[], object] | None = None  # when there is no fault
+    out_of_memory: bool = False  # then the fault is the machine's
 
 
 class Bench:
@@ -29,13 +32,15 @@ class Bench:
         self._make = make
         self._set_up()
 
+    @needing_memory("verifying on copies of the arrays")
+    @delaying_forks()
     def _set_up(self) -> None:
         self.argument = argument = self._make()
         sample = thinned(argument)
         self.sampled = sample is not None
         whole: list[Index] = [(slice(None),) * len(tensor.shape) for tensor in argument.outputs]
         self._places = sample[1] if sample else whole
-        self._expected = Expected(sample[0] if sample else argument)
+        self._expected = expect(sample[0] if sample else argument)
 
         written = {t.address for t in argument.outputs if t.size}
         read = {t.address for t in argument.inputs if t.size}
@@ -48,6 +53,7 @@ class Bench:
             if t.size
         ]
 
+    @needing_memory("verifying")
     def verify(self, instance: Instance, k_batch: int | None = None) -> Verdict:
         """Both ways of running must be right: the launch, and the plan that will be timed."""
         argument = self.argument.with_tensors(self.argument.inputs, self.argument.outputs)
@@ -58,11 +64,14 @@ class Bench:
                 verdict = self._judge(instance.plan(argument))
         except Exception as error:
             verdict = Verdict(f"raised {type(error).__name__}: {error}")
+            if is_out_of_memory(error):
+                verdict = Verdict(f"ran out of memory: {error}".rstrip(": "), out_of_memory=True)
         if self._checksums() != self._sums:
             self._set_up()
             return Verdict("wrote into an input")
         return verdict
 
+    @needing_memory("timing")
     def seconds(self, plan: Callable[[], object], warmup: int, repeat: int) -> float:
         return median_seconds(plan, self.argument.device, warmup, repeat)
 

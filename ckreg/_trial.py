@@ -1,6 +1,5 @@
 """Runs instances on one problem, with poisoned outputs between guard bands."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -9,9 +8,11 @@ from numpy.typing import NDArray
 
 from ckreg._arrays import CopiedArrays, Init, RandomArrays, check_device
 from ckreg._devices import check_fits
-from ckreg._errors import PluginError
+from ckreg._errors import OutOfMemoryError, PluginError, is_out_of_memory, needing_memory
 from ckreg._family import Instance
+from ckreg._forks import delaying_forks
 from ckreg._problem import Problem
+from ckreg._reference import expect
 from ckreg._verify import Expected
 
 GUARD_BYTES = 16_384
@@ -29,6 +30,8 @@ class Fault(NamedTuple):
 class Trial:
     """The buffers and the reference are made once, for any number of instances."""
 
+    @needing_memory("the problem")
+    @delaying_forks()
     def __init__(
         self,
         problem: Problem,
@@ -60,12 +63,15 @@ class Trial:
         ]
         self._written = [pair for pair in pairs if pair[0].slot.is_output]
         self._known_right: list[Bytes] | None = None
+        self._expected: Expected | None = None
 
-    @functools.cached_property
+    @property
     def expected(self) -> Expected:
-        tensors = (*self._untouched.inputs, *self._untouched.outputs)
-        check_fits("the reference", _REFERENCE_BYTES * max(t.size for t in tensors), "cpu")
-        return Expected(self._untouched)
+        if self._expected is None:
+            tensors = (*self._untouched.inputs, *self._untouched.outputs)
+            check_fits("the reference", _REFERENCE_BYTES * max(t.size for t in tensors), "cpu")
+            self._expected = expect(self._untouched)
+        return self._expected
 
     def outputs(self) -> list[NDArray[Any]]:
         """What the last run wrote."""
@@ -85,6 +91,7 @@ class Trial:
         """A copy of every byte of the outputs' buffers."""
         return [buffer.read().copy() for buffer, _ in self._written]
 
+    @needing_memory("verifying")
     def fault(self, instance: Instance, *, repeat: bool = True) -> Fault | None:
         """The first promise that `instance` breaks. With `repeat` it also runs twice as a plan."""
         self.expected  # noqa: B018  (an error in the reference is not the instance's)
@@ -102,6 +109,8 @@ class Trial:
         except Exception as error:
             if self.argument.device == "cpu":  # a device may be unusable after an error
                 self._changed_input()
+            if is_out_of_memory(error):  # which says nothing of whether the instance is right
+                raise OutOfMemoryError(f"checking {instance.id} ran out of memory") from error
             return Fault("raised", f"raised {type(error).__name__}: {error}")
 
     def _changed_input(self) -> Fault | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ckreg._bench import Bench
-from ckreg._errors import UnsupportedError
+from ckreg._errors import OutOfMemoryError, UnsupportedError
 from ckreg._family import Instance
 
 _SHARE_FOR_HEATS = 0.7  # of the budget; the rest is for the final
@@ -45,6 +45,9 @@ def race(bench: Bench, candidates: Sequence[Candidate], deadline: float) -> Outc
         if seconds and not required and time.monotonic() + expected > heats_end:
             continue
         verdict = bench.verify(instance)
+        # With memory to spare it might have won, so a winner stored now could slow later calls.
+        if verdict.out_of_memory and (required or not seconds):
+            raise OutOfMemoryError(f"tuning stopped, since {instance.id} {verdict.fault}")
         if verdict.plan is None:
             faults[instance] = str(verdict.fault)
             continue

@@ -14,7 +14,7 @@ from rich.progress import track
 
 from ckreg._arrays import check_device
 from ckreg._bench import Bench
-from ckreg._errors import ArgumentError
+from ckreg._errors import ArgumentError, OutOfMemoryError
 from ckreg._factory import Factory, by_reason, is_candidate
 from ckreg._family import Instance, Support
 from ckreg._keys import device_model
@@ -58,7 +58,11 @@ def profile(
         raise factory.unsupported(_splits(problem, k_batch)[0].describe(device))
 
     bench = Bench(functools.partial(problem.bind, device, init=init.value))
-    rows = _measure(bench, runs, warmup, repeat)
+    rows, starved = _measure(bench, runs, warmup, repeat)
+    if not rows:
+        raise OutOfMemoryError("every instance that supports the problem ran out of memory")
+    if starved:
+        refusals["it ran out of memory"] = starved
     if as_json:
         about = {"device": device_model(device), "sampled": bench.sampled}
         print_json(about | {"results": rows, "refusals": refusals})
@@ -101,11 +105,11 @@ def _candidates(
 
 def _measure(
     bench: Bench, runs: list[tuple[Instance, int, bool]], warmup: int, repeat: int
-) -> list[Row]:
-    """Best first, and the wrong ones last."""
+) -> tuple[list[Row], list[str]]:
+    """The rows, best first and the wrong ones last, and the ids that ran out of memory."""
     flops, size = bench.argument.flops, bench.argument.bytes_moved
     console = Console(stderr=True)
-    rows = []
+    rows, starved = [], []
     # The bar is drawn between runs: a thread that drew it would disturb the timings.
     for instance, k_batch, chosen in track(
         runs,
@@ -115,13 +119,16 @@ def _measure(
         transient=True,
         disable=not console.is_terminal,
     ):
-        fault, error, plan = bench.verify(instance, k_batch)
+        fault, error, plan, out_of_memory = bench.verify(instance, k_batch)
+        if out_of_memory:
+            starved.append(instance.id)
+            continue
         row = Row(instance.id, k_batch, chosen, largest_error=error, fault=fault)
         if plan:
             row.seconds = seconds = bench.seconds(plan, warmup, repeat)
             row.tflops, row.gbps = flops / seconds / 1e12, size / seconds / 1e9
         rows.append(row)
-    return sorted(rows, key=lambda row: row.seconds or float("inf"))
+    return sorted(rows, key=lambda row: row.seconds or float("inf")), list(dict.fromkeys(starved))
 
 
 def _print_csv(rows: list[Row]) -> None:
