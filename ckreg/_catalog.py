@@ -2,7 +2,6 @@
 
 import fnmatch
 import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +9,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ckreg._documents import MOST_VALUES, Document, Location, not_one_of
+from ckreg._documents import Document
 from ckreg._errors import Error, PluginError
 from ckreg._family import Family, Instance
+from ckreg._reader import MOST_VALUES, clip
+from ckreg._schemas import Location, not_one_of
 from ckreg._targets import Target
 
 NAME = re.compile(r"\w[\w.+=-]*", re.ASCII)
+MOST_ID_CHARACTERS = 256  # and of a pattern, which takes quadratic time to translate
 
 
 class Row(msgspec.Struct, forbid_unknown_fields=True):
@@ -26,8 +28,11 @@ class Row(msgspec.Struct, forbid_unknown_fields=True):
     run_on_hardware: bool = False
 
     def values(self) -> int:
-        combinations = math.prod(len(_listed(v)) for v in (self.target, *self.params.values()))
-        return combinations * (3 + len(self.params))
+        """How many the row expands to, or some count past the limit."""
+        count = 3 + sum(max(map(_count, _listed(v)), default=1) for v in self.params.values())
+        for value in self.target, *self.params.values():
+            count = min(count * len(_listed(value)), MOST_VALUES + 1)
+        return count
 
 
 class PluginCatalog(msgspec.Struct, forbid_unknown_fields=True):
@@ -55,7 +60,7 @@ def make_instances(
     document: Document, families: Mapping[str, type[Family]], plugin: str
 ) -> list[Instance]:
     """The instances that a plugin's catalog lists, in its order."""
-    rows = document.convert(document.value, PluginCatalog).instances
+    rows = _read(document, PluginCatalog).instances
     _check_size(document, rows)
     instances: dict[str, Instance] = {}
     for index, row in enumerate(rows):
@@ -81,7 +86,8 @@ def make_instances(
 
 def choose_instances(document: Document, instances: Sequence[Instance]) -> dict[Instance, int]:
     """The instances that a user's catalog keeps, each with its tier. A lower tier always wins."""
-    catalog = document.convert(document.value, UserCatalog)
+    document.fold_case(keep=("instances", "disable"))
+    catalog = _read(document, UserCatalog)
     _check_size(document, [*catalog.instances, *catalog.disable])
     known = {instance.id: instance for instance in instances}
     tiers: dict[Instance, int] = {}
@@ -94,6 +100,11 @@ def choose_instances(document: Document, instances: Sequence[Instance]) -> dict[
     return tiers
 
 
+def _read(document: Document, schema: type) -> Any:
+    whole = {"version": 1} if document.value.get("version") == 1.0 else {}
+    return document.convert(document.value | whole, schema)
+
+
 def _matches(
     document: Document, at: Location, item: Row | str, known: Mapping[str, Instance]
 ) -> Iterator[Instance]:
@@ -101,10 +112,11 @@ def _matches(
     if isinstance(item, str):
         # A family, or a family and a target, stands for all of its instances.
         pattern = item.strip().lower()
+        _check_length(document, at, pattern)
         either = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '/*')}")
         found = [instance for id, instance in known.items() if either.match(id.lower())]
         if not found:
-            raise document.error(at, f"{item[:200]!r} {absent}")
+            raise document.error(at, f"{item.strip()!r} {absent}")
         yield from found
         return
     for entry in _expand(document, at, item):
@@ -124,12 +136,25 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _count(value: Any) -> int:
+    members = list(value.values()) if isinstance(value, dict) else value
+    return 1 + sum(map(_count, members)) if isinstance(members, list) else 1
+
+
+def _check_length(document: Document, at: Location, text: str) -> None:
+    if len(text) > MOST_ID_CHARACTERS:
+        raise document.error(
+            at, f"{clip(text)!r} is longer than the limit of {MOST_ID_CHARACTERS} characters"
+        )
+
+
 def _check_size(document: Document, rows: Sequence[Row | str]) -> None:
     if sum(row.values() for row in rows if isinstance(row, Row)) > MOST_VALUES:
         raise document.error((), f"the rows expand past the limit of {MOST_VALUES:,} values")
 
 
 def _expand(document: Document, at: Location, row: Row) -> Iterator[_Entry]:
+    _check_length(document, (*at, "name"), row.name)
     for key, value in row.params.items():
         if value == []:
             raise document.error((*at, "params", key), "an empty list leaves no instance")
@@ -141,7 +166,8 @@ def _expand(document: Document, at: Location, row: Row) -> Iterator[_Entry]:
         for values in itertools.product(*map(_listed, row.params.values())):
             params = dict(zip(row.params, values, strict=True))
             name = _fill(document, (*at, "name"), row.name, params)
-            yield _Entry(f"{row.family}/{target}/{name}", target, params)
+            _check_length(document, (*at, "name"), id := f"{row.family}/{target}/{name}")
+            yield _Entry(id, target, params)
 
 
 def _fill(document: Document, at: Location, template: str, params: Mapping[str, Any]) -> str:
@@ -149,7 +175,9 @@ def _fill(document: Document, at: Location, template: str, params: Mapping[str, 
         if match[1] not in params:
             raise document.error(at, not_one_of("parameter", match[1], params))
         found = params[match[1]]
-        return str(found).lower() if isinstance(found, bool) else str(found)
+        text = str(found).lower() if isinstance(found, bool) else str(found)
+        _check_length(document, at, text)
+        return text
 
     name = re.sub(r"\{(\w+)\}", value, template)
     if not NAME.fullmatch(name):

@@ -10,16 +10,19 @@ from typing import Literal
 import msgspec
 
 from ckreg import _first_launch
+from ckreg._api import default_factory
 from ckreg._argument import Argument
 from ckreg._arrays import check_device
-from ckreg._documents import not_one_of
 from ckreg._dtypes import FLOATS
 from ckreg._errors import ArgumentError, PluginError
 from ckreg._factory import Factory
 from ckreg._family import Instance
 from ckreg._problem import Problem
+from ckreg._registry import Registry
 from ckreg._samples import can_sample, deep_samples, samples, simpler
+from ckreg._schemas import not_one_of
 from ckreg._trial import Fault, Trial, same_bits
+from ckreg.problems._contraction import ContractionProblem, TextbookContraction
 
 Status = Literal["passed", "failed", "untested", "skipped"]
 
@@ -80,7 +83,7 @@ def check(
 
     In a test: `report = ckreg.check("name")`, then `assert report, str(report)`.
     """
-    factory = factory or Factory()
+    factory = factory or _factory_with(plugin)
     chosen = factory.instances() if instances is None else instances
     if plugin is not None:
         _require_loaded(factory, plugin)
@@ -105,12 +108,29 @@ def check(
             for outcome in batch:
                 outcome.reason = f"no plugin gives {kind} a Problem with a sample() method"
         else:
-            offers = itertools.islice(samples(schema, seed), count * _OFFERS_PER_PROBLEM)
+            offers: Iterator[Problem] = _offers(batch, schema, seed, count * _OFFERS_PER_PROBLEM)
             _try(batch, offers, device, count, progress, drawn=True)
             if "k_batch" in schema.__struct_fields__:
                 offers = itertools.islice(deep_samples(schema, seed), _SPLIT_OFFERS)
                 _probe_split(batch, offers, device)
     return Report(outcomes)
+
+
+def _factory_with(plugin: str | None) -> Factory:
+    """On the registry of the one-call functions, which has what this process registered, unless
+    the plugin has been installed or mended since that was loaded."""
+    registry = default_factory().registry
+    if plugin is not None and all(p.name != plugin or p.error for p in registry.plugins):
+        fresh = Registry()
+        if any(p.name == plugin for p in fresh.plugins):
+            registry = fresh
+    return Factory(registry)
+
+
+def _offers(batch: list[Outcome], schema: type[Problem], seed: int, most: int) -> Iterator[Problem]:
+    yield from itertools.islice(samples(schema, seed), most)
+    if schema is ContractionProblem and any(each.status == "untested" for each in batch):
+        yield from itertools.islice(samples(TextbookContraction, seed), most)
 
 
 def _require_loaded(factory: Factory, name: str) -> None:

@@ -1,18 +1,22 @@
 """An operation with sizes and strides but no buffers, as a description file holds it."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import msgspec
+import numpy as np
 import yaml
 
 from ckreg._argument import Argument
 from ckreg._arrays import Arrays, CopiedArrays, Init, RandomArrays, Storage, check_device
 from ckreg._devices import check_fits
-from ckreg._documents import Document, not_one_of
+from ckreg._documents import Document
 from ckreg._draw import Draw
-from ckreg._errors import ArgumentError, ArgumentTypeError, Error
+from ckreg._errors import ArgumentError, ArgumentTypeError, Error, needing_memory
+from ckreg._forks import delaying_forks
+from ckreg._schemas import Misfit, about, convert, not_one_of
 
 
 class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -23,6 +27,20 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     case_sensitive: ClassVar[tuple[str, ...]] = ()
 
     storage: dict[str, Storage] = {}
+
+    def __post_init__(self) -> None:
+        """Fields that are given in Python mean what they would in a file."""
+        for name, schema, default in _fields(type(self)):
+            if (value := getattr(self, name)) is default:
+                continue
+            try:
+                plain = msgspec.to_builtins(value, enc_hook=_plain)
+                value = convert(plain if name in self.case_sensitive else _folded(plain), schema)
+            except Misfit as misfit:
+                raise ArgumentError(about((name, *misfit.location), str(misfit))) from None
+            except TypeError as error:
+                raise ArgumentTypeError(f"{name}: {error}") from None
+            msgspec.structs.force_setattr(self, name, value)
 
     def build(self, arrays: Arrays) -> Argument:
         """The operation's Argument, with every tensor taken from `arrays`."""
@@ -46,6 +64,8 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
                 raise ArgumentError(f"storage: {not_one_of('tensor', name, names)}")
         return argument, arrays
 
+    @needing_memory("the problem")
+    @delaying_forks()  # the first import of numpy.random
     def bind(self, device: str = "cpu", *, init: Init = "decimal", seed: int = 0) -> Argument:
         """An Argument on new arrays of random values: NumPy's on the CPU, torch's on a GPU."""
         check_device(device)
@@ -61,6 +81,36 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
             text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=2**20)
             lines.append(f"{name}: {text.strip()[1:-1]}\n")
         return "".join(lines)
+
+
+@functools.cache
+def _fields(schema: type[Problem]) -> list[tuple[str, Any, Any]]:
+    return [(field.name, field.type, field.default) for field in msgspec.structs.fields(schema)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    if type(value).__name__ == "dtype":  # torch's
+        return str(value).removeprefix("torch.")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError(f"a description cannot hold a {type(value).__name__}")
+
+
+def _folded(value: Any) -> Any:
+    if isinstance(value, dict):
+        fields = {_folded(key): _folded(item) for key, item in value.items()}
+        if len(fields) < len(value):
+            raise Misfit((), "a field is repeated in another letter case")
+        return fields
+    if isinstance(value, list | tuple):
+        return list(map(_folded, value))
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def read_problem(document: Document, operations: Mapping[str, type[Problem]]) -> Problem:

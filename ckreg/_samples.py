@@ -76,7 +76,8 @@ def simpler(problem: Problem) -> Iterator[Problem]:
             smaller.describe()
         except (msgspec.ValidationError, Error):
             continue
-        yield smaller
+        if smaller != problem:
+            yield smaller
 
 
 def _simpler(value: Any) -> Iterator[Any]:

@@ -64,8 +64,12 @@ def test_lists_expand_to_their_product(write):
         ("32]", "32], unrol: true", "unknown field 'unrol' (did you mean 'unroll'?)"),
         ("[8, 16, 32]", "[]", "an empty list leaves no instance"),
         ("32]", "32]" + "".join(f", p{i}: [0, 1]" for i in range(20)), "limit of 1,000,000"),
+        ("16, 32", "010", "line 6: 010 is ambiguous"),
+        ("t{tile}", "{tile}" * 100_000, "longer than the limit of 256 characters"),
+        ("16, 32", "x" * 2**20, "longer than the limit of 256 characters"),
+        ("32]", f"32], a: {[0] * 1000}, b: [{[0] * 1000}]", "limit of 1,000,000"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_bad_row_is_named(write, old, new, message):
     with pytest.raises(ckreg.PluginError) as caught:
@@ -81,6 +85,8 @@ def test_a_bad_row_is_named(write, old, new, message):
         ("instances: [tiled/cpu-generic/t8, '*']", [8, 32, 16]),
         ("instances: ['*/T8', '*/t16']", [8, 16]),
         ("instances: ['*/t8', '*/t16']\norder: fastest", [16, 8]),
+        ("Version: 1.0\nInstances: ['*/t8', '*/t16']\nOrder: ' FASTEST '", [16, 8]),
+        (f"instances: ['{'*' * 253}/t8']", [8]),
         ("disable: ['*/t32']", [16, 8]),
         ("disable: [tiled/cpu-generic]", []),
         (ROWS.replace("16, 32", "16"), [16, 8]),
@@ -99,6 +105,7 @@ def test_a_users_catalog(write, text, tiles):
         ("disable:\n- tiled\n- tilde", "line 3: disable[1]: 'tilde' matches no instance"),
         ("disabled: [tiled]", "unknown field 'disabled' (did you mean 'disable'?)"),
         ("instances:\n- */t8", "line 2: "),
+        pytest.param(f"disable: ['{'[' * 2**20}']", "the limit of 256 characters", id="long"),
         (ROWS.replace("32", "64"), "tiled/cpu-generic/t64 matches no instance"),
         (
             ROWS.replace("32]", "32], unroll: true"),
@@ -110,6 +117,17 @@ def test_a_mistake_in_a_users_catalog(write, text, message):
     with pytest.raises(ckreg.FileError) as caught:
         ckreg.Factory(registry_of(write(ROWS, "rows.yaml")), catalog=write(text))
     assert message in str(caught.value)
+
+
+def test_rows_given_in_python_may_hold_any_text():
+    class Labelled(Matmul):
+        class Params(ckreg.Params, frozen=True):
+            label: str
+            eps: float
+
+    plugin = plugin_of(Labelled, params={"label": "😀", "eps": 1e-7})
+    (instance,) = ckreg.Registry(only=[]).register(plugin, "labelled").instances
+    assert instance.params == Labelled.Params("😀", 1e-7)
 
 
 def test_a_disabled_instance_cannot_be_pinned(write):

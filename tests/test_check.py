@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from sample_plugins import Matmul, factory_of, source_of
+from sample_plugins import Matmul, factory_of, plugin_of, source_of
 
 import ckreg
 
@@ -107,6 +107,13 @@ def test_a_faulty_kernel_fails_with_a_description_that_repeats_it(write, family)
     assert ckreg.check(factory=factory_of(Matmul), problems=problems)
 
 
+def test_a_failure_is_shrunk_to_what_causes_it():
+    (outcome,) = ckreg.check(factory=factory_of(AssumesPositiveStrides)).outcomes
+    assert outcome.reproducer.storage == {"e": ckreg.Storage(flip=(0,))}
+    assert outcome.reproducer.describe().flops < 20
+    assert "layout" not in outcome.reproducer.to_yaml()
+
+
 @pytest.mark.parametrize("rule", ["False", "not argument.flops"], ids=["nothing", "only_empty"])
 def test_an_instance_that_computed_nothing_is_untested(install, cli, rule):
     body = f"""def is_supported_argument(self, argument):
@@ -130,3 +137,32 @@ def test_a_plugin_that_is_absent_or_broken_is_an_error(install):
         ckreg.check("bad")
     with pytest.raises(ckreg.ArgumentError, match="unknown plugin 'absent'"):
         ckreg.check("absent")
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_plugin_registered_in_this_process_for_one_spec(error):
+    class Outer(ckreg.Family):
+        name, operation = "outer", ckreg.Contraction
+
+        def is_supported_argument(self, argument):
+            facts = argument.spec, argument.a.dtype, argument.e.dtype, argument.epilogue
+            return ckreg.Support(facts == ("i,j->ij", "float64", "float64", ()), "not its problem")
+
+        def launch(self, argument):
+            argument.e.numpy()[...] = np.outer(argument.a.numpy(), argument.b.numpy()) + error
+
+    registry = ckreg.default_factory().registry
+    registry.register(plugin_of(Outer), "outer")
+    try:
+        (outcome,) = ckreg.check("outer", count=8).outcomes
+        with pytest.raises(ckreg.ArgumentError, match="did you mean 'outer'"):
+            ckreg.check("outre")
+    finally:
+        registry.unregister("outer")
+    assert outcome.status == ("failed" if error else "passed")
+
+
+def test_a_plugin_installed_after_the_first_call(install):
+    ckreg.default_factory()
+    install("late", source_of("late"))
+    assert ckreg.check("late", count=4)

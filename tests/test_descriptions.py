@@ -3,12 +3,14 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 from support import factory
 
 import ckreg
+from ckreg._documents import Document
 from ckreg._samples import samples
-from ckreg.problems import BUILT_IN
+from ckreg.problems import BUILT_IN, ContractionProblem, Dtypes, GroupedGemmProblem
 
 GROUPED = "operation: grouped_gemm\ndtype: float16\nlayout: RCR\nm: [167, 183]\nn: 1000\nk: 544\n"
 EXPERTS = GROUPED.replace("grouped_gemm", "grouped_gemm_fixed_nk")
@@ -31,6 +33,7 @@ SPELLINGS = {
     "markers": f"# a title\n\n---\n{GROUPED}---\n",
     "json": json.dumps(FIELDS, separators=(",", ":")),
     "json_with_tabs": json.dumps(FIELDS, indent="\t"),
+    "json_after_a_tab": "\t" + json.dumps(FIELDS, separators=(",", "\n:")),
 }
 
 
@@ -109,6 +112,8 @@ MISTAKES = [
     (CONTRACTION.replace("n: 3, ", ""), "line 4: sizes: the index 'n' has no size"),
     (CONTRACTION.replace("->on", ",nj"), "line 3: spec 'oK,Kn,nj' has 3 operand(s)"),
     (CONTRACTION + "epilogue: add\nds: [on]", "quote text such as 'on'"),
+    (GROUPED + "\x1b[0m", "line 7: remove the control character U+001B"),
+    ('{"a": 1,\r\n"b": "\\ud83d"}', 'line 2: "\\ud83d" escapes half of a character'),
     ("", "the file is empty"),
     ("- 1", "no fields found"),
 ]
@@ -138,6 +143,8 @@ PAST_A_LIMIT = {
     "aliases": (tenfold("[@]"), "expands past the limit of 1,000,000 values"),
     "merges": (tenfold("{<<: [@]}"), "expands past the limit of 1,000,000 values"),
     "cycle": ("x: &x [*x]", r"\*x names no anchor"),
+    "long_aliases": (f"x: &x {'a' * 2**20}\ny: [{'*x, ' * 16}]", "limit of 16,777,216 characters"),
+    "tags": ("".join(f"%TAG !t{i}! x\n" for i in range(200_000)) + "---", "tags are not allowed"),
 }
 
 
@@ -160,3 +167,91 @@ def test_groups_count_towards_the_limit_of_values(write):
     text = GROUPED.replace("[167, 183]", "1") + "groups: 250001\nepilogue: add"
     with pytest.raises(ckreg.FileError, match="past the limit of 1,000,000 values"):
         factory().read(write(text))
+
+
+# Each would take hours if its time were quadratic.
+LONG = {
+    "blank_lines": ("\n" * 4_000_000 + "m: [", "line 4000002: not valid YAML"),
+    "lines_of_spaces": (" \r\n" * 1_000_000 + "m: [", "line 1000002: not valid YAML"),
+    "spec": (CONTRACTION.replace("oK,", "o" * 2**20 + ","), "past the limit of 1,000$"),
+    "dots": (
+        f"operation: contraction\ndtype: f32\nspec: ...,...\nsizes: {{...: {[1] * 50_000}}}",
+        "line 3: spec: a has 50,000 axes, past the limit of 64",
+    ),
+    "flips": (GROUPED + f"storage: {{a: {{flip: {[0] * 65}}}}}", "line 7: storage.a.flip: .* 64"),
+    "dtype": (GROUPED.replace("float16", "x" * 2**20), "line 2: dtype: .*; allowed: float16"),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_long_input_gets_a_short_refusal(write, name):
+    text, message = LONG[name]
+    with pytest.raises(ckreg.FileError, match=message) as caught:
+        factory().read(write(text))
+    assert len(str(caught.value)) < 1000
+
+
+def test_the_limits_of_an_einsum():
+    ones = np.ones([1] * 64)
+    assert ckreg.contract("...,...".ljust(1000), ones, ones).shape == ones.shape
+    with pytest.raises(ckreg.ArgumentError, match="1,001 characters, past the limit of 1,000"):
+        ckreg.contract("...,...".ljust(1001), ones, ones)
+    for spec in "...,i", "...,i->...i":
+        with pytest.raises(ckreg.ArgumentError, match="the result has 65 axes"):
+            ckreg.contract(spec, ones, np.ones(2))
+
+
+@pytest.mark.parametrize("escaped", [False, True])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_json_means_what_the_json_module_reads(escaped, encoding):
+    texts = ["😀", "\\ud83d\\ude00", "\x7f\x85\u2028 \ufffe", '"[{,:}]" # \\', "", "010", "yes"]
+    value = {"😀": texts, "k" * 2000: [[], {}, None, True, -0.0, 1e-7, 1e22, -12]}
+    text = json.dumps(value, ensure_ascii=escaped, indent="\t")
+    assert Document("file", text.encode(encoding)).value == value
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("dtype: {a: bf16, b: int8}", {"dtype": {"a": "bf16", "b": "int8"}}),
+        ("dtype: {a: float16, e: f32}", {"dtype": Dtypes(np.float16, e="F32")}),
+        ("dtype: float32", {"dtype": np.dtype("float32")}),
+        ("m: [1, 2]", {"m": (1, np.int64(2))}),
+        ("m: [1, 2]", {"m": np.array([1, 2])}),
+        ("m: [1, 2]", {"m": range(1, 3)}),
+        ("k: 1e3", {"k": 1e3}),
+        ("layout: rcr", {"layout": "RCR"}),
+        ("epilogue: [[scale, 2], relu]", {"epilogue": (("scale", 2), "ReLU")}),
+        ("storage: {a: {pad: 1}}", {"storage": {"A": {"pad": 1}}}),
+        ("epilogue: add\nds: [{axes: nm}]", {"epilogue": "add", "ds": [{"axes": "nm"}]}),
+    ],
+)
+def test_a_problem_made_in_python_is_its_file(write, line, fields):
+    others = {"dtype": "f16", "m": 2, "n": 3, "k": 4}
+    lines = [f"{key}: {x}" for key, x in others.items() if key not in fields]
+    read = factory().read(write("\n".join(["operation: grouped_gemm", line, *lines])))
+    made = GroupedGemmProblem(**others | fields)
+    assert made == read
+    assert made.describe().operation == read.describe().operation
+
+
+def test_a_problem_takes_torchs_dtypes_and_keeps_the_case_of_indices(torch):
+    problem = ContractionProblem(dtype=torch.bfloat16, spec="aA,A", sizes={"a": 2, "A": 3})
+    assert (problem.describe().a.dtype, problem.describe().a.shape) == ("bfloat16", (2, 3))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"m": [1, -1]}, r"m\[1\]: expected a whole number >= 0"),
+        ({"dtype": {"a": "f16", "c": "f16"}}, "dtype.c: unknown field 'c'"),
+        ({"dtype": {"a": "f16", "A": "f32"}}, "dtype: a field is repeated"),
+        ({"groups": 0}, "groups: expected a whole number >= 1"),
+        ({"in_place": "maybe"}, "in_place: expected true or false"),
+        ({"storage": {"a": ckreg.Storage(step=0)}}, "storage.a.step: expected"),
+        ({"k": object()}, "k: a description cannot hold"),
+    ],
+)
+def test_a_mistake_in_a_problem_made_in_python(fields, message):
+    with pytest.raises(ckreg.ArgumentError, match=message):
+        GroupedGemmProblem(**{"dtype": "f16", "m": 2, "n": 3, "k": 4} | fields)

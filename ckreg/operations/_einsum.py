@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ckreg._errors import ArgumentError, ArgumentTypeError
 
 Labels = tuple[str, ...]
+MOST_SPEC_CHARACTERS = 1000
+MOST_AXES = 64  # as in NumPy
 _ELLIPSIS = "..."
 
 
@@ -23,6 +25,10 @@ def split(spec: str) -> tuple[Labels, Labels, Labels | None]:
     """The subscripts of A, B and, if the spec gives them, the result."""
     if not isinstance(spec, str):
         raise ArgumentTypeError(f"spec is a {type(spec).__name__}; expected text such as 'ik,kj'")
+    if len(spec) > MOST_SPEC_CHARACTERS:
+        raise ArgumentError(
+            f"spec has {len(spec):,} characters, past the limit of {MOST_SPEC_CHARACTERS:,}"
+        )
     operands, arrow, output = spec.replace(" ", "").partition("->")
     terms = [_subscripts(spec, term) for term in operands.split(",")]
     if len(terms) != 2:
@@ -43,6 +49,8 @@ def _subscripts(spec: str, term: str) -> Labels:
 
 def parse(spec: str, a_shape: Sequence[int], b_shape: Sequence[int]) -> Einsum:
     a_term, b_term, e_term = split(spec)
+    _check_axes("a", len(a_shape))
+    _check_axes("b", len(b_shape))
     a, b = _name_axes(spec, "a", a_term, a_shape), _name_axes(spec, "b", b_term, b_shape)
     sizes = _sizes("a", a, a_shape)
     for label, size in _sizes("b", b, b_shape).items():
@@ -54,10 +62,12 @@ def parse(spec: str, a_shape: Sequence[int], b_shape: Sequence[int]) -> Einsum:
     dotted = _dotted(sum(label.startswith(_ELLIPSIS) for label in sizes))
     if e_term is None:
         once = sorted(label for label in a + b if (a + b).count(label) == 1 and label not in dotted)
+        _check_axes("the result", len(dotted) + len(once))
         return Einsum(a, b, (*dotted, *once), sizes)
     if dotted and _ELLIPSIS not in e_term:
         raise ArgumentError(f"spec {spec!r} has '...' in an operand, so its output needs '...' too")
     e = _replace_dots(e_term, dotted)
+    _check_axes("the result", len(e))
     for label in e:
         if label not in sizes:
             known = ", ".join(f"{name}={size}" for name, size in sizes.items())
@@ -65,6 +75,11 @@ def parse(spec: str, a_shape: Sequence[int], b_shape: Sequence[int]) -> Einsum:
         if e.count(label) > 1:
             raise ArgumentError(f"index {label!r} appears twice in the output of {spec!r}")
     return Einsum(a, b, e, sizes)
+
+
+def _check_axes(name: str, count: int) -> None:
+    if count > MOST_AXES:
+        raise ArgumentError(f"{name} has {count:,} axes, past the limit of {MOST_AXES}")
 
 
 def _dotted(count: int) -> Labels:

@@ -12,6 +12,10 @@ from ckreg.operations.contraction import Contraction
 from ckreg.problems._product import ProductProblem, Shaped, sample_options, shaped
 
 _DOTS = "..."
+_TEXTBOOK_SPECS = (
+    *("i,i->", "i,j->ij", "ij,j->i", "i,ij->j", "ij,ij->ij", "ij,jk->ik", "ik,kj->ij"),
+    *("mk,kn->mn", "mk,nk->mn", "bij,bjk->bik", "bik,bkj->bij", "bmk,bkn->bmn"),
+)
 
 
 class ContractionProblem(ProductProblem, kw_only=True):
@@ -91,6 +95,18 @@ class ContractionProblem(ProductProblem, kw_only=True):
         some = "".join(draw.shuffled([label for label in e if draw.chance(0.5)]))
         options = sample_options(draw, bias, [e, e, some])
         return cls(spec=f"{a},{b}->{e}", sizes={**sizes}, **options)
+
+
+class TextbookContraction(ContractionProblem, kw_only=True):
+    """For a family that knows its one spec by the letters, which random ones never match."""
+
+    @classmethod
+    def sample(cls, draw: Draw) -> Self:
+        spec = draw.choice(_TEXTBOOK_SPECS)
+        a, b, e = spec.replace("->", ",").split(",")
+        sizes = {x: draw.integer(1, 3) if x == "b" else draw.extent() for x in sorted({*a, *b})}
+        bias = "".join(label for label in e if label in b)
+        return cls(spec=spec, sizes={**sizes}, **sample_options(draw, bias, [e]))
 
 
 def _sample_extents(draw: Draw) -> list[int]:

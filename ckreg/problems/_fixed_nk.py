@@ -15,6 +15,7 @@ from ckreg.problems._product import (
     ProductProblem,
     Shaped,
     Spelling,
+    in_capitals,
     matrix_orders,
     per_group,
     sample_layout,
@@ -39,6 +40,10 @@ class GroupedGemmFixedNKProblem(ProductProblem, kw_only=True):
     b_op: Spelling | None = None
     offsets_dtype: Literal["int32", "int64"] = "int32"
     offsets_on: Literal["device", "host"] = "device"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.layout = in_capitals(self.layout)
 
     def build(self, arrays: Arrays) -> GroupedGemmFixedNK:
         types = self.types()

@@ -3,19 +3,21 @@
 from typing import Self
 
 from ckreg._arrays import Arrays, Size
-from ckreg._documents import MOST_VALUES
 from ckreg._draw import Draw
 from ckreg._errors import ArgumentError
+from ckreg._reader import MOST_VALUES
 from ckreg.operations.grouped import GroupedGemm
 from ckreg.problems._product import (
     GroupCount,
     ProductProblem,
     Shaped,
+    in_capitals,
     matrix_orders,
     per_group,
     sample_layout,
     sample_options,
     shaped,
+    tidied,
 )
 
 
@@ -28,6 +30,10 @@ class GroupedGemmProblem(ProductProblem, kw_only=True):
     groups: GroupCount | None = None
     layout: str = "RRR"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.layout = in_capitals(self.layout)
+
     def build(self, arrays: Arrays) -> GroupedGemm:
         types, operands = self.types(), self.d_operands(bias="n")
         a_order, b_order, e_order = matrix_orders(self.layout)
@@ -38,6 +44,7 @@ class GroupedGemmProblem(ProductProblem, kw_only=True):
                 f"the limit of {MOST_VALUES:,} values"
             )
         a, b, out, ds = [], [], [], []
+        operands = list(map(tidied, operands))
         for m, n, k in zip(*sizes, strict=True):
             a.append(arrays.input("a", types.a, (m, k), a_order))
             b.append(arrays.input("b", types.b, (k, n), b_order))

@@ -1,17 +1,18 @@
 """The fields that the descriptions of the three operations share."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from ckreg._arrays import Arrays
-from ckreg._documents import MOST_VALUES
 from ckreg._draw import Draw
 from ckreg._dtypes import FLOATS, HALVES, dtype_name
 from ckreg._elementwise import Step
 from ckreg._errors import ArgumentError
 from ckreg._problem import Problem
+from ckreg._reader import MOST_VALUES
 
 Spelling = str | list[str | float]  # relu, or [scale, 0.5]
 GroupCount = Annotated[int, msgspec.Meta(ge=1, le=MOST_VALUES)]
@@ -89,10 +90,15 @@ def _reads_tensor(step: Spelling) -> bool:
     return bool(step) and Step(str(step if isinstance(step, str) else step[0])).reads_tensor
 
 
+def tidied(operand: Operand | str) -> Operand:
+    operand = Operand(operand) if isinstance(operand, str) else operand
+    return Operand(operand.axes.replace(" ", ""), operand.dtype)
+
+
 def shaped(field: str, operand: Operand | str, dtype: str, sizes: Mapping[str, int]) -> Shaped:
     """An operand that broadcasts to a tensor with the axes `sizes`, less its leading ones."""
-    operand = Operand(operand) if isinstance(operand, str) else operand
-    axes = operand.axes.replace(" ", "")
+    operand = tidied(operand)
+    axes = operand.axes
     if len(set(axes)) != len(axes) or not set(axes) <= set(sizes):
         letters = ", ".join(label for label in sizes if len(label) == 1)
         raise ArgumentError(f"{field} has the axes {axes[:60]!r}; allowed, each once: {letters}")
@@ -101,6 +107,11 @@ def shaped(field: str, operand: Operand | str, dtype: str, sizes: Mapping[str, i
     order = sorted(range(len(labels)), key=lambda axis: axes.find(labels[axis]))
     shape = [sizes[label] if label in axes else 1 for label in labels]
     return Shaped(dtype_name(operand.dtype) if operand.dtype else dtype, shape, order)
+
+
+def in_capitals(layout: str) -> str:
+    """Interned, since msgspec omits a default only if it is the very same object."""
+    return sys.intern(layout.upper())
 
 
 def matrix_orders(layout: str) -> list[list[int]]:

@@ -62,7 +62,7 @@ function(_ckreg_add_module family no_cuda)
             ${leave_out}
     OUTPUT_VARIABLE names COMMAND_ERROR_IS_FATAL ANY)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
-               "${arg_CATALOG}" "${native}/cmake/generate.py")
+               "${arg_CATALOG}" "${native}/cmake/generate.py" "${native}/cmake/reader.py")
 
   set(flags_cpu-avx2 -mavx2 -mfma -mf16c)
   set(flags_cpu-avx512 ${flags_cpu-avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -97,6 +97,7 @@ function(_ckreg_add_module family no_cuda)
     set_source_files_properties(${shared} PROPERTIES COMPILE_OPTIONS "${flags_sm_80}")
     target_compile_options(${family}_kernels PRIVATE
                            $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --diag-suppress=177>)
+    target_compile_definitions(${family} PRIVATE CKREG_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}")
     # The static runtime lets the module import on a machine with no driver.
     set_target_properties(${family} ${family}_kernels PROPERTIES CUDA_ARCHITECTURES OFF
                           CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

@@ -4,14 +4,17 @@ It runs while a plugin is configured, where ckreg itself need not be installed.
 """
 
 import argparse
+import hashlib
 import itertools
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
+sys.path.insert(0, str(Path(__file__).parent))  # which PYTHONSAFEPATH leaves out
+from reader import Mistake, Reader
 
 Row = dict[str, Any]
 
@@ -20,21 +23,41 @@ def alternatives(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def read_rows(path: Path, family: str) -> tuple[Row, list[Row]]:
+    """The catalog and the family's rows. ckreg checks the rest when it loads them."""
+    reader = Reader(path.read_bytes())
+    rows = reader.value.get("instances")
+    if not isinstance(rows, list):
+        raise Mistake(None, "instances must be a list of rows")
+    for index, row in enumerate(rows):
+        if not (
+            isinstance(row, dict)
+            and isinstance(row.get("family"), str)
+            and all(isinstance(target, str) for target in alternatives(row.get("target")))
+            and isinstance(row.get("params", {}), dict)
+        ):
+            line = reader.lines[id(rows)][index]
+            raise Mistake(line, "a row needs a family and a target, and its params are a mapping")
+    return reader.value, [row for row in rows if row["family"] == family]
+
+
 def expand(row: Row) -> Iterator[tuple[str, Row]]:
     params = row.get("params", {})
     for target in alternatives(row["target"]):
         for values in itertools.product(*map(alternatives, params.values())):
-            yield target, dict(zip(params, values, strict=True))
+            yield target.strip().lower(), dict(zip(params, values, strict=True))
 
 
 def member(name: str, value: Any) -> str:
     kind = "std::string_view" if isinstance(value, str) else "auto"
-    return f"  static constexpr {kind} {name} = {json.dumps(value)};\n"
+    return f"  static constexpr {kind} {name} = {json.dumps(value, ensure_ascii=False)};\n"
 
 
 def symbol(target: str, params: Row) -> str:
     """Named by its values and not its position, so that a new row recompiles no other."""
-    return re.sub(r"\W", "_", "_".join(map(str, [target, *params.values()])), flags=re.ASCII)
+    words = re.sub(r"\W", "_", "_".join(map(str, [target, *params.values()])), flags=re.ASCII)
+    # The words alone would confuse a+b with a-b, and {m: 4} with {n: 4}.
+    return f"{words}_{hashlib.sha256(json.dumps(params).encode()).hexdigest()[:6]}"
 
 
 def instantiation(target: str, params: Row) -> str:
@@ -69,12 +92,16 @@ def main() -> None:
     parser.add_argument("--leave-out", nargs=2, action="append", default=[])
     options = parser.parse_args()
 
-    catalog = yaml.safe_load(options.catalog.read_bytes())
-    rows = [row for row in catalog["instances"] if row["family"] == options.family]
-    files = {"instances.yaml": yaml.safe_dump({**catalog, "instances": rows}, sort_keys=False)}
+    try:
+        catalog, rows = read_rows(options.catalog, options.family)
+    except Mistake as mistake:
+        sys.exit(mistake.within(str(options.catalog)))
+    # As JSON, in which text is quoted and so can never be read back as a number.
+    files = {"instances.yaml": json.dumps({**catalog, "instances": rows}, indent=2) + "\n"}
     left_out = dict(options.leave_out)
     instances: list[tuple[str, Row]] = []
-    for target, params in itertools.chain.from_iterable(map(expand, rows)):
+    distinct = {symbol(*each): each for row in rows for each in expand(row)}
+    for target, params in distinct.values():
         if target in left_out or not target.startswith(("cpu-", "sm_")):
             continue
         # A CPU target's instances share their packing code. CUDA instances compile side by side.
