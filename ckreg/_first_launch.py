@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING
 
 from ckreg._argument import Argument
 from ckreg._devices import is_capturing
+from ckreg._files import replacing
+from ckreg._forks import delaying_forks
 from ckreg._keys import device_model
 from ckreg._problem import Problem
 from ckreg._store import cache_folder
@@ -58,7 +60,7 @@ def passes(instance: "Instance", argument: Argument) -> bool:
         return True
     device = argument.device
     if _verdict(instance, device) is None and not is_capturing(argument.inputs[0]):
-        with _lock, suspended():
+        with delaying_forks(), _lock, suspended():
             if _verdict(instance, device) is None:
                 _check(instance, argument)
     return not _verdict(instance, device)
@@ -86,18 +88,17 @@ def _check(instance: "Instance", argument: Argument) -> None:
     if (problem := _small_problem(instance, argument)) is None:
         _verdicts[instance][device] = ""
         return
-    # Whole numbers, since gfx90a's matrix instructions flush subnormal ones to zero.
+    # Whole numbers, whose sums are exact however an untried card rounds.
     fault = Trial(problem, device, init="integer").fault(instance, repeat=False)
     _verdicts[instance][device] = verdict = fault.message if fault else ""
-    # An exception may come from a missing compiler or a full card, so a new process tries again.
+    # An exception may come from a missing compiler, so a new process tries again.
     lasting = fault is None or fault.rule != "raised"
     if lasting:
         with contextlib.suppress(OSError):  # without a cache, each process checks for itself
             record.parent.mkdir(parents=True, exist_ok=True)
             # An empty file means that it passed, so the text must be there from the start.
-            draft = record.with_suffix(f".{threading.get_native_id()}")
-            draft.write_text(verdict, "utf-8")
-            draft.replace(record)
+            with replacing(record) as draft:
+                draft.write_text(verdict, "utf-8")
     if fault:
         until = f"until {record} is deleted" if lasting else "in this process"
         warnings.warn(
@@ -137,6 +138,7 @@ def _record(instance: "Instance", device: str) -> Path:
 
 
 @functools.cache
+@delaying_forks()  # reading metadata imports its parser
 def _versions() -> str:
     found = []
     for name in _DISTRIBUTIONS:

@@ -4,26 +4,26 @@ Every later release must open version 1 of the file and of its export, and find 
 """
 
 import contextlib
+import fcntl
 import functools
-import json
 import os
 import sqlite3
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 import platformdirs
 
 from ckreg._errors import FileError
+from ckreg._files import replacing
+from ckreg._forks import delaying_forks
 from ckreg._keys import Key
 
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"ckrg")
 _LOCK_SECONDS = 20
-_MOST_EXPORT_BYTES = 256 * 2**20
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {VERSION};
@@ -56,12 +56,6 @@ class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def key(self) -> tuple[str, Key]:
         return self.device, Key(self.operation, self.dtypes, self.layouts, self.options, self.sizes)
-
-
-class _Export(msgspec.Struct, forbid_unknown_fields=True):
-    format: Literal["ckreg-tuning"]
-    version: int
-    entries: list[Entry]
 
 
 _COLUMNS = ", ".join(Entry.__struct_fields__)
@@ -143,13 +137,7 @@ class Store:
     def _transaction(self, writing: bool) -> Iterator[sqlite3.Connection]:
         """A connection lasts for one transaction, so that threads and forks never share one."""
         try:
-            if writing and not os.path.exists(self.path):
-                self._create()
-            # Reading also needs mode=rw, to roll back what a killed writer left half done.
-            database = sqlite3.connect(
-                f"{self.path.as_uri()}?mode=rw", _LOCK_SECONDS, isolation_level=None, uri=True
-            )
-            with contextlib.closing(database):
+            with delaying_forks(), contextlib.closing(self._connect(writing)) as database:
                 database.row_factory = sqlite3.Row
                 database.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
                 self._check(database)
@@ -166,15 +154,31 @@ class Store:
         except (msgspec.ValidationError, UnicodeDecodeError) as error:
             raise self._damaged(str(error)) from None
 
+    def _connect(self, writing: bool) -> sqlite3.Connection:
+        if writing and not os.path.exists(self.path):
+            self._create()
+        # Reading also needs mode=rw, to roll back what a killed writer left half done.
+        return sqlite3.connect(
+            f"{self.path.as_uri()}?mode=rw", _LOCK_SECONDS, isolation_level=None, uri=True
+        )
+
     def _create(self) -> None:
-        """The file appears whole, so an empty one is known to be damaged."""
+        """The file appears whole, so an empty one is known to be damaged. The lock keeps one
+        process from replacing the store that another has just made."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
-            draft = Path(folder, self.path.name)
-            with contextlib.closing(sqlite3.connect(draft)) as database:
-                database.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
-            with contextlib.suppress(FileExistsError):
-                os.link(draft, self.path)
+        target = os.path.realpath(self.path)
+        lock = Path(f"{target}.lock")
+        with lock.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not os.path.exists(target):
+                # SQLite would play the journal of a deleted store into the new one.
+                Path(f"{target}-journal").unlink(missing_ok=True)
+                with (
+                    replacing(self.path) as draft,
+                    contextlib.closing(sqlite3.connect(draft)) as new,
+                ):
+                    new.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
+        lock.unlink(missing_ok=True)
 
     def _check(self, database: sqlite3.Connection) -> None:
         owner, version, pages, page_size = (
@@ -227,26 +231,3 @@ def user_store() -> Store:
 @functools.cache
 def _store_in(folder: Path) -> Store:
     return Store(folder / "tuning.sqlite3")
-
-
-def export_text(entries: list[Entry]) -> str:
-    export = _Export("ckreg-tuning", VERSION, entries)
-    return json.dumps(msgspec.to_builtins(export), indent=2) + "\n"
-
-
-def read_export(path: Path) -> list[Entry]:
-    with path.open("rb") as file:
-        text = file.read(_MOST_EXPORT_BYTES + 1)
-    if len(text) > _MOST_EXPORT_BYTES:
-        raise FileError(f"{path}: larger than the limit of {_MOST_EXPORT_BYTES // 2**20} MiB")
-    try:
-        value = json.loads(text)  # which takes a byte-order mark and UTF-16
-        version = value.get("version") if isinstance(value, dict) else None
-        if isinstance(version, int) and version != VERSION:
-            raise ValueError(f"its version is {version}, and this ckreg reads version {VERSION}")
-        # Through text again, which refuses NaN and half a surrogate pair.
-        return msgspec.json.decode(json.dumps(value, allow_nan=False), type=_Export).entries
-    except json.JSONDecodeError as error:
-        raise FileError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise FileError(f"{path}: cannot be imported as tuning: {error}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -14,8 +15,9 @@ from support import assert_equal, factory, whole, wide
 
 import ckreg
 from ckreg import _factory
+from ckreg._export import read_export
 from ckreg._keys import key_of
-from ckreg._store import Entry, Store, read_export, user_store
+from ckreg._store import Entry, Store, user_store
 
 # Written by the first release. Never write them again: every later release must read them.
 VERSION_1 = Path(__file__).with_name("fixtures") / "tuning-v1.sqlite3"
@@ -70,21 +72,26 @@ def version_1(store):
 
 
 @pytest.mark.parametrize("imported", [False, True])
-def test_version_1_still_serves_its_problems(monkeypatch, cli, store, imported):
+@pytest.mark.parametrize("name", ["tuning-v1", "tuned-9e9346a"])
+def test_version_1_still_serves_its_problems(monkeypatch, cli, store, name, imported):
+    export = EXPORT_1.with_stem(name)
     if imported:
-        assert cli("store", "import", EXPORT_1)[:2] == (0, "imported 3 entries\n")
+        assert cli("store", "import", export)[:2] == (0, "imported 3 entries\n")
     else:
         store.parent.mkdir()
-        shutil.copy(VERSION_1, store)
+        shutil.copy(VERSION_1.with_stem(name), store)
     entries = user_store().entries()
-    assert entries == read_export(EXPORT_1)
+    assert entries == [Entry(**fields) for fields in json.loads(export.read_text())["entries"]]
+    assert cli("store", "export")[1] == export.read_text()
     assert [entry.key[1] for entry in entries] == list(map(key_of, problems_of_version_1()))
-    assert source(problems_of_version_1()[0]) == "estimated"  # it is for another device
+    monkeypatch.setattr(_factory, "device_model", lambda device: "another device")
+    assert source(problems_of_version_1()[0]) == "estimated"
 
     monkeypatch.setattr(_factory, "device_model", lambda device: entries[0].device)
     monkeypatch.setattr(ckreg.Factory, "_version", lambda *_: entries[0].plugin_version)
     for entry, argument in zip(entries, problems_of_version_1(), strict=True):
-        assert (factory().select(argument).id, source(argument)) == (entry.instance, "tuned")
+        if factory().instance(entry.instance).runs_here():
+            assert (factory().select(argument).id, source(argument)) == (entry.instance, "tuned")
 
 
 def test_what_a_key_leaves_out():
@@ -245,17 +252,45 @@ def test_an_export_as_windows_saves_it(write, encoding):
 
 
 @pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("float32 float32", "float32\N{NO-BREAK SPACE}float32"),
+        ('"contraction"', '" contraction "'),
+        ('"version": 1', '"version": 1.0'),
+        ('"version": 1', '"version": "1"'),
+    ],
+)
+def test_an_export_that_was_pasted_or_converted(write, old, new):
+    assert old in (text := EXPORT_1.read_text())
+    assert read_export(write(text.replace(old, new))) == read_export(EXPORT_1)
+
+
+def test_an_entry_is_shown_in_any_locale():
+    user_store().add([Entry("Xeon® 😀", *"bcdefgh", 1.0)])
+    command = [sys.executable, "-m", "ckreg", "store", "show"]
+    settings = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert b"Xeon" in subprocess.check_output(command, env=settings)
+    (shown,) = json.loads(subprocess.check_output([*command, "--json"], env=settings))
+    assert shown["device"] == "Xeon® 😀"
+
+
+@pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "its version is 2"),
         ('"ckreg-tuning"', '"other"', "format"),
         ('"entries": [', '"entries": [,', "line 4: not valid JSON"),
         ('"entries": [', '"entries": ' + "[" * 100_000, "recursion"),
-        ('"sizes"', '"size"', "unknown field `size`"),
+        ('"sizes"', '"size"', "unknown field 'size'"),
         ('"seconds": ', '"seconds": -', "entries[0].seconds"),
         ('"device": "', '"device": "\\ud800', "cannot be imported"),
+        ('"device": "', '"device": "\\u001b[32m', "holds the stray character"),
+        ('"sizes"', '"sizes": "", "sizes"', "sizes: repeated field"),
+        ('"seconds": ', '"seconds": NaN, "x": ', "entries[0].seconds"),
+        ("\n  ]", ",\n  ]", "remove the comma"),
+        ('"version"', '// tuned on Monday\n"version"', "remove the comments"),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_a_faulty_export_imports_nothing(cli, write, store, old, new, message):
     path = write(EXPORT_1.read_text().replace(old, new))

@@ -13,7 +13,7 @@ from ckreg._bench import Bench
 from ckreg._ranking import estimate_seconds
 from ckreg._scratch import scratch
 from ckreg._store import user_store
-from ckreg._targets import TARGETS
+from ckreg._targets import TARGETS, card_for
 
 pytestmark = [pytest.mark.usefixtures("store"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -47,7 +47,8 @@ def test_the_generic_model_counts_waste_waves_and_bytes():
     small, large = (16, 64, 64), (128, 256, 64)
     assert seconds(16, small) < seconds(16, large)
     assert seconds(8192, large) < seconds(8192, small)
-    assert seconds(133 * 128, large, n=256) > 1.3 * seconds(132 * 128, large, n=256)
+    wave = 128 * card_for(ckreg.Target.named("sm_90a"), "cpu").multiprocessors
+    assert seconds(wave + 128, large, n=256) > 1.3 * seconds(wave, large, n=256)
     assert seconds(128, large, n=256, k_batch=8) < seconds(128, large, n=256)
     assert seconds(1, (1, 1, 1), n=2**18) > 2**18 * 4096 * 2 / 3.5e12
 

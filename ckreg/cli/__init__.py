@@ -1,5 +1,7 @@
 """The `ckreg` command. Each subcommand has a module of its own."""
 
+import contextlib
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -55,11 +57,24 @@ def _options(
     pass
 
 
+def _give_up_unwritten_output() -> None:
+    """Or Python would try again as it exits, and report the same failure a second time."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+
+
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"ckreg: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A line at a time, so that a full disk is reported here and not as Python exits.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="ckreg")
     except (Error, OSError) as error:
+        _give_up_unwritten_output()
         sys.exit(f"ckreg: {error}")
     except MemoryError:
         sys.exit("ckreg: the problem does not fit in the memory that is free")

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ckreg._errors import ArgumentError
+from ckreg._files import saving
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_BARS = 30
@@ -59,7 +60,8 @@ def draw_chart(path: Path, rows: list[Row], title: str) -> None:
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
     figure.suptitle(title, fontsize=11, parse_math=False)
-    figure.savefig(path, dpi=110)
+    with saving(path) as draft:
+        figure.savefig(draft, dpi=110)
 
 
 def _label(row: Row) -> str:

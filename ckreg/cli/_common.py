@@ -1,6 +1,7 @@
 """The options and the output that the commands share."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -53,7 +54,8 @@ def instance_fields(instance: Instance) -> dict[str, Any]:
 
 
 def print_json(value: Any) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)).decode())
+    """In ASCII, which any locale can print."""
+    print(json.dumps(json.loads(msgspec.json.encode(value, enc_hook=str)), indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ckreg._errors import ArgumentError
+from ckreg._files import saving
 from ckreg.cli._common import load_registry
 
 # The templates are working plugins. Their own name is replaced in paths and in text.
@@ -38,12 +39,13 @@ def new_plugin(
         pattern = f"(ckreg_)?{_PLACEHOLDER}"
         return re.sub(pattern, lambda match: _module(name) if match[1] else name, text)
 
-    for template in _TEMPLATES / "common", _TEMPLATES / ("native" if native else "python"):
-        for source in sorted(template.rglob("*")):
-            if source.is_file() and source.suffix != ".pyc":
-                path = project / renamed(str(source.relative_to(template)))
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(renamed(source.read_text("utf-8")), "utf-8")
+    with saving(project) as draft:
+        for template in _TEMPLATES / "common", _TEMPLATES / ("native" if native else "python"):
+            for source in sorted(template.rglob("*")):
+                if source.is_file() and source.suffix != ".pyc":
+                    path = draft / renamed(str(source.relative_to(template)))
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_text(renamed(source.read_text("utf-8")), "utf-8")
 
     print(f"Wrote {project}. Next:")
     if native:

@@ -1,5 +1,6 @@
 """ckreg store"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,9 @@ import msgspec
 import typer
 
 from ckreg._errors import ArgumentError
-from ckreg._store import export_text, read_export, user_store
+from ckreg._export import export_text, read_export
+from ckreg._files import saving
+from ckreg._store import user_store
 from ckreg.cli._common import Json, open_factory, print_json, print_table
 
 app = typer.Typer(help="Show, clear, export or import what was tuned.", no_args_is_help=True)
@@ -54,9 +57,10 @@ def export(
     if file is None:
         print(export_text(entries), end="")
         return
-    if file.resolve() == store.path.resolve():
+    if os.path.realpath(file) == os.path.realpath(store.path):
         raise ArgumentError(f"{file} is the store itself; export to another file")
-    file.write_text(export_text(entries), "utf-8")
+    with saving(file) as draft:
+        draft.write_text(export_text(entries), "utf-8")
     print(f"exported {_count(len(entries))} to {file}")
 
 
