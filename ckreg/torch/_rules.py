@@ -56,13 +56,13 @@ def flatten(operands: Iterable[Any]) -> list[Any]:
 
 
 def nest(form: Form, items: Sequence[Any]) -> list[Any]:
-    operands, start = [], 0
+    operands, items, start = [], list(items), 0
     for length in form:
         if length is None:
             operands.append(items[start])
             start += 1
         else:
-            operands.append(list(items[start : start + length]))
+            operands.append(items[start : start + length])
             start += length
     return operands
 
