@@ -23,6 +23,15 @@ constexpr int64_t kScratchBytes = 2 * kHugePage;
 [[maybe_unused]] const int fork_handler =
     pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
+// Read at load, since a fork could copy the lock of a function's static while it is held.
+const int64_t l2_bytes = [] {
+  int64_t reported = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+  return reported > 0 ? greater<int64_t>(reported, 256 << 10) : 512 << 10;
+}();
+
 Scratch carve(char* memory) {
 #ifdef MADV_HUGEPAGE
   // Small pages fall unevenly on the sets of the L2 cache, which then holds less of a packed block.
@@ -66,15 +75,6 @@ const Scratch* team_scratch(int threads) {
 
 int available_threads() { return omp_in_parallel() ? 1 : omp_get_max_threads(); }
 
-int64_t l2_cache_bytes() {
-  static const int64_t bytes = [] {
-    int64_t reported = 0;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
-    return reported > 0 ? greater<int64_t>(reported, 256 << 10) : 512 << 10;
-  }();
-  return bytes;
-}
+int64_t l2_cache_bytes() { return l2_bytes; }
 
 }  // namespace ckreg::cpu

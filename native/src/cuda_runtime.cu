@@ -46,8 +46,11 @@ void* driver_function(const char* name) {
   return function;
 }
 
-DeviceScope::DeviceScope(const Problem& problem) : previous_(nullptr) {
+DeviceScope::DeviceScope(const Problem& problem, bool primary) {
+  static const auto get_device = decltype(&cuCtxGetDevice)(driver_function("cuCtxGetDevice"));
   static const auto get_current = decltype(&cuCtxGetCurrent)(driver_function("cuCtxGetCurrent"));
+  CUdevice current;
+  if (!primary && get_device(&current) == CUDA_SUCCESS && current == problem.header->device) return;
   get_current(&previous_);
   check(cudaSetDevice(int(problem.header->device)));
 }
@@ -61,6 +64,15 @@ int multiprocessors(const Problem& problem) {
   int count = 0;
   check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, problem.header->device));
   return count;
+}
+
+void set_attribute(const Problem& problem, const void* kernel, CUfunction_attribute attribute,
+                   int value) {
+  static const auto set = decltype(&cuKernelSetAttribute)(driver_function("cuKernelSetAttribute"));
+  const DeviceScope scope(problem);
+  cudaKernel_t handle;
+  check(cudaGetKernel(&handle, kernel));
+  check(cudaError_t(set(attribute, value, handle, CUdevice(problem.header->device))));
 }
 
 void upload(void* destination, const void* source, int64_t bytes, cudaStream_t stream) {

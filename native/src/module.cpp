@@ -73,6 +73,9 @@ PYBIND11_MODULE(_kernels, module) {
   module.attr("ABI_VERSION") = ckreg::kAbiVersion;
   module.attr("ROWS") = rows;
   module.attr("LEFT_OUT") = static_cast<const char*>(ckreg::kLeftOut);
+#ifdef CKREG_CUDA_VERSION
+  module.attr("CUDA_VERSION") = CKREG_CUDA_VERSION;
+#endif
   py::class_<Prepared>(module, "Kernel", py::module_local())
       .def(py::init<size_t, const py::bytes&, size_t>())
       .def_property_readonly("workspace_bytes", &Prepared::workspace_bytes)

@@ -11,14 +11,36 @@ namespace fixed_nk {
 using namespace ckreg;
 using namespace ckreg::cuda;
 
-template <class Combine>
-CKREG_DEVICE int64_t scan_lanes(int64_t value, Combine combine) {
+CKREG_DEVICE int64_t running_sum(int64_t value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const int64_t earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (threadIdx.x % 32 >= distance) value = combine(earlier, value);
+    if (threadIdx.x % 32 >= distance) value += earlier;
   }
   return value;
+}
+
+// Makes every element of E a NaN, or the least integer. The blocks share the rows among them.
+CKREG_DEVICE void spoil(const Problem& problem, int64_t batches) {
+  const Group group = problem.group(0);
+  const int e = problem.e(), size = size_of(problem.dtype(e));
+  const bool integer = problem.dtype(e) == DType::i32;
+  const int64_t columns = group.extent(kN) >> (problem.header->gate != Gate::none);
+#pragma unroll 1
+  for (int64_t batch = 0; batch < batches; ++batch) {
+#pragma unroll 1
+    for (int64_t row = blockIdx.x; row < group.extent(kM); row += gridDim.x) {
+      const int64_t first = group.modes(e, kBatch).offset(batch) + group.modes(e, kM).offset(row);
+#pragma unroll 1
+      for (int64_t column = threadIdx.x % 32; column < columns; column += 32) {
+        char* const place = group.base(e) + (first + group.modes(e, kN).offset(column)) * size;
+#pragma unroll 1
+        for (int i = 0; i < size / 2; ++i)
+          reinterpret_cast<uint16_t*>(place)[i] = integer ? i << 15 : 0xffff;
+      }
+    }
+  }
+  __syncwarp();
 }
 
 class Schedule {
@@ -28,6 +50,7 @@ class Schedule {
     Offsets offsets;
     int64_t experts, rows, n, k;
     bool cuts_k;  // the offsets cut K, and not the rows
+    bool checked = false;
     // The warp looks at 32 experts at once. These say where they start.
     int64_t first_expert = 0, first_offset = 0, first_tile = 0;
 
@@ -37,18 +60,35 @@ class Schedule {
       cuda::prefetch(offsets.data, experts * (offsets.wide ? 8 : 4) * (offsets.stride == 1));
     }
 
-    CKREG_DEVICE bool locate(const Problem&, TileShape shape, int64_t index, Tile& tile) {
+    // Whether the offsets rise from zero and stay within their axis.
+    CKREG_DEVICE bool valid() const {
+      bool wrong = false;
+#pragma unroll 4
+      for (int64_t expert = threadIdx.x % 32; expert < experts; expert += 32) {
+        const int64_t end = offsets[expert], begin = expert ? offsets[expert - 1] : 0;
+        wrong |= (end < begin) | (end > last_offset());
+      }
+      return !__any_sync(kWholeWarp, wrong);
+    }
+
+    CKREG_DEVICE bool locate(const Problem& problem, TileShape shape, int64_t index, Tile& tile) {
+      // The host could refuse wrong offsets only by waiting for them, so the result shows it.
+      if (!checked && !valid()) {
+        spoil(problem, cuts_k ? experts : 1);
+        first_expert = experts + 1;
+      }
+      checked = true;
       const int lane = threadIdx.x % 32;
       for (; first_expert <= experts; first_expert += 32) {
-        // Clamping makes any offsets safe. One more expert stands for the rows after the last.
-        const int64_t expert = first_expert + lane;
-        const int64_t given =
-            expert < experts ? lesser(offsets[expert], last_offset()) : last_offset();
-        const int64_t end = scan_lanes(greater(given, first_offset), greater<int64_t>);
+        const int64_t expert = first_expert + lane;  // one more stands for the rows after the last
+        // The bounds only keep a race with the offsets' writer inside the tensors.
+        const int64_t end = expert < experts
+                                ? lesser(greater<int64_t>(offsets[expert], 0), last_offset())
+                                : last_offset();
         const int64_t before = __shfl_up_sync(kWholeWarp, end, 1);
-        const int64_t begin = lane ? before : first_offset;
+        const int64_t begin = lesser(lane ? before : first_offset, end);
         const int64_t count = shape.count(!cuts_k ? end - begin : expert < experts ? rows : 0, n);
-        const int64_t past = first_tile + scan_lanes(count, [](auto x, auto y) { return x + y; });
+        const int64_t past = first_tile + running_sum(count);
 
         if (const unsigned reached = __ballot_sync(kWholeWarp, index < past)) {
           const int owner = __ffs(reached) - 1;
@@ -95,6 +135,7 @@ class Schedule {
         ends[expert] = end = checked_end(scheduler.offsets, expert, end, start_.last_offset());
       upload(table, ends.data(), table_bytes, stream);
       scheduler.offsets = {table, 1, true};
+      scheduler.checked = true;
     }
     return scheduler;
   }

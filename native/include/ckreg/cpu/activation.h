@@ -68,7 +68,7 @@ CKREG_INLINE Vec<T> activate(Vec<T> x) {
   else  // (1 + tanh(u)) / 2 is the sigmoid of 2u
     gate = sigmoid(
         x * multiply_add(x * x, splat(T(0.07135481627260025)), splat(T(1.5957691216057308))));
-  return x == -T(__builtin_inf()) ? Vec<T>{} : x * gate;  // the limit, not infinity times zero
+  return x * gate;
 }
 
 }  // namespace ckreg::cpu::inline CKREG_ISA

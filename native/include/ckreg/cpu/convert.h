@@ -108,9 +108,6 @@ CKREG_INLINE void store_narrowed(Storage<kType>* to, Vec<T> x, int count = kLane
     else
       store_first(to, stored, count * sizeof(*to));
   };
-  const auto exact = [&](int lane) {
-    return kSame<T, Wrapping> ? double(int32_t(x[lane])) : double(x[lane]);
-  };
   if constexpr (kType == kOwnType<T>) {
     write(x);
   } else if constexpr (kType <= DType::bf16) {
@@ -118,10 +115,10 @@ CKREG_INLINE void store_narrowed(Storage<kType>* to, Vec<T> x, int count = kLane
     if constexpr (kSame<T, float>)
       floats = x;
     else
-      for (int i = 0; i < count; ++i) floats[i] = round_to_odd(exact(i));
+      for (int i = 0; i < count; ++i) floats[i] = round_to_odd(x[i]);
     write(kType == DType::f16 ? to_float16(floats) : to_bfloat16(floats));
   } else {
-    for (int i = 0; i < count; ++i) to[i] = Storage<kType>(exact(i));
+    for (int i = 0; i < count; ++i) to[i] = Storage<kType>(x[i]);
   }
 }
 

@@ -86,6 +86,29 @@ void deinterleave(Block<T> x, T* odd) {
   }
 }
 
+// Only an integer result wraps, so a floating-point one has its integer sums finished in float64.
+CKREG_INLINE bool widens(const Tile& tile) {
+  return tile.problem->dtype(tile.problem->e()) != DType::i32;
+}
+
+// The total of a strip's splits, which are `stride` apart. It lies past any strip of a D.
+inline double* widened(Block<Wrapping> strip, int64_t splits, int64_t stride,
+                       const Scratch& scratch) {
+  constexpr int64_t kStrip = kMaxStripRows * kMaxColumns;
+  static_assert(2 * kStrip * sizeof(double) <= kMaxBlockBytes);
+  double* const totals = static_cast<double*>(scratch.member) + kStrip;
+  for (int64_t row = 0; row < strip.rows; ++row) {
+    for (int64_t i = 0, at = row * strip.pitch; i < strip.columns; i += kLanes<double>) {
+      Vec<double> total{};
+      for (int64_t split = 0; split < splits; ++split)
+        total +=
+            load_widened<double, DType::i32>(own_storage(strip.data + split * stride + at + i));
+      store(totals + at + i, total);
+    }
+  }
+  return totals;
+}
+
 // A strip of every D is read before that strip of E is written, so E may be one of them. `ups` is
 // used only with gates in halves.
 template <class T>
@@ -93,6 +116,8 @@ void finish_strip(const Tile& tile, Range rows, T* strip, const Scratch& scratch
                   T* ups = nullptr) {
   const Problem& problem = *tile.problem;
   Block<T> sums{strip, rows.size(), tile.columns.size(), tile.pitch()};
+  if constexpr (kSame<T, Wrapping>)
+    if (widens(tile)) return finish_strip(tile, rows, widened(sums, 1, 0, scratch), scratch);
   apply_steps<T>(tile, {rows, tile.columns, sums}, scratch);
   if (tile.gate() == Gate::halves) {
     apply_steps<T>(tile, {rows, tile.up_columns(), {ups, sums.rows, sums.columns, sums.pitch}},
@@ -138,6 +163,16 @@ void reduce_splits(const Tile& tile, int64_t splits, int64_t stride, const Scrat
   const Block<T> sums{static_cast<T*>(tile.split_sums),
                       tile.rows.size() * sum_blocks(*tile.problem), tile.columns.size(),
                       tile.pitch()};
+  if constexpr (kSame<T, Wrapping>) {
+    if (widens(tile)) {
+      for (int64_t row = 0; row < sums.rows; row += kMaxStripRows) {
+        const Range rows = tile.rows.from(tile.rows.begin + row, kMaxStripRows);
+        const Block<T> strip{sums.data + row * sums.pitch, rows.size(), sums.columns, sums.pitch};
+        finish_strip(tile, rows, widened(strip, splits, stride, scratch), scratch);
+      }
+      return;
+    }
+  }
   for (int64_t split = 1; split < splits; ++split)
     apply_step<T>({Op::add, 1, 1}, sums, sums.data + split * stride, sums.pitch);
   finish_tile(tile, sums.data, scratch);

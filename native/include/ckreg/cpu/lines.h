@@ -150,7 +150,7 @@ void store_lines(const Lines& lines, const T* from, int64_t pitch) {
   const Modes& modes = lines.matrix.columns;
   for_each_run(modes, lines.columns, [&](int64_t place, int64_t offset, int64_t length) {
     with_dtype(lines.matrix.type, [&]<DType kType>() {
-      if constexpr (kType <= DType::f64 || kType == kOwnType<T>)
+      if constexpr (kSame<T, Wrapping> ? kType == DType::i32 : kType <= DType::f64)
         store_run<T, kType>(reinterpret_cast<Storage<kType>*>(lines.matrix.base) + offset,
                             modes.stride[0], length, lines, from + place, pitch);
     });

@@ -34,7 +34,7 @@ struct MicroTile {
   int64_t request_spacing;                 // in elements of the panel
 };
 
-template <class T, int kRows, int kVectors>
+template <class T, int kRows, int kVectors, bool kExact>
 void microkernel(MicroTile<T>& tile) {
   Vec<T> sums[kRows][kVectors] = {};
   const auto each = [&](auto body) __attribute__((always_inline)) {
@@ -64,7 +64,8 @@ void microkernel(MicroTile<T>& tile) {
       CKREG_UNROLL
       for (int j = 0; j < kVectors; ++j) right[j] = load(panel + j * kLanes<T>);
       each([&](int i, int j) __attribute__((always_inline)) {
-        sums[i][j] = multiply_words(splat(load_as<T>(left + rows[i])), right[j], sums[i][j]);
+        sums[i][j] =
+            multiply_words<kExact>(splat(load_as<T>(left + rows[i])), right[j], sums[i][j]);
       });
       left = in_scalar(left + left_step);
       panel = in_scalar(panel + panel_pitch);
@@ -109,7 +110,7 @@ template <class T>
 struct Microkernels {
   static constexpr int kMaxVectors = 4;
   int rows, vectors;
-  void (*by_size[kMaxStripRows][kMaxVectors])(MicroTile<T>&) = {};
+  void (*by_size[kMaxStripRows][kMaxVectors][2])(MicroTile<T>&) = {};  // the second is exact
 
   template <int kRows, int kVectors>
   static constexpr Microkernels up_to() {
@@ -122,7 +123,8 @@ struct Microkernels {
   template <int kIndex, int kVectors>
   constexpr void fill() {
     constexpr int kRow = kIndex / kVectors, kVector = kIndex % kVectors;
-    by_size[kRow][kVector] = microkernel<T, kRow + 1, kVector + 1>;
+    by_size[kRow][kVector][0] = microkernel<T, kRow + 1, kVector + 1, false>;
+    by_size[kRow][kVector][1] = microkernel<T, kRow + 1, kVector + 1, kPaired>;
     if constexpr (kIndex > 0) fill<kIndex - 1, kVectors>();
   }
 };

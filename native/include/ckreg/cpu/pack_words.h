@@ -68,9 +68,10 @@ void pair_along_rows(const Matrix& matrix, Range range, Range depth, const Panel
     for (int64_t first = 0; first < count; first += width, panel += panel_stride) {
       for (int64_t i = first; i < lesser(first + width, count); i += kLanes<float>) {
         const int lanes = lesser<int64_t>(kLanes<float>, count - i);
-        store(panel + i - first,
-              pair_across(load_widened<float, kType>(even + i, lanes),
-                          has_second ? load_widened<float, kType>(odd + i, lanes) : Vec<float>{}));
+        store(
+            panel + i - first,
+            pair_unrounded(load_widened<float, kType>(even + i, lanes),
+                           has_second ? load_widened<float, kType>(odd + i, lanes) : Vec<float>{}));
       }
     }
   }

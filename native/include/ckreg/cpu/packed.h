@@ -90,6 +90,7 @@ class PackedTile {
     micro.depth = ceil_div(depth.size(), kPerWord);
     micro.earlier_pitch = tile_.pitch();
     aim_columns(finishes && direct_);
+    const Watch right = watch_panels(panels, micro.depth);
     band_ = {};
     for (Range strip = strip_at(tile_.rows.begin); strip.size(); strip = strip_at(strip.end)) {
       const bool loads = load_strip(strip, depth, micro);
@@ -103,9 +104,33 @@ class PackedTile {
         micro.to = sums;
         for (int i = 0; i < kMaxStripRows; ++i) micro.to_rows[i] = i * tile_.pitch();
       }
-      multiply_strip(strip.size(), panels.panel_stride, finishes && direct_, micro);
+      const bool exact = right.needs_exact() || watch_strip(strip, loads, micro).needs_exact();
+      multiply_strip(strip.size(), panels.panel_stride, finishes && direct_, exact, micro);
       if (finishes && !direct_) finish_strip(tile_, strip, sums, scratch_);
     }
+  }
+
+  Watch watch_panels(const Panels& panels, int64_t words) const {
+    Watch watch;
+    const T* panel = static_cast<const T*>(scratch_.packed);
+    for (int64_t left = tile_.columns.size(); left > 0;
+         left -= width_, panel += panels.panel_stride)
+      for (int64_t k = 0; k < words; ++k) watch.see(panel + k * panels.pitch, lesser(left, width_));
+    return watch;
+  }
+
+  // A band is watched whole, when it is loaded.
+  const Watch& watch_strip(Range strip, bool loaded, const MicroTile<T>& micro) {
+    if (!loaded) return left_watch_;
+    Watch watch;
+    if (band_.size()) {
+      for (int64_t k = 0; k < micro.depth; ++k)
+        watch.see(micro.left + k * micro.left_step, band_.size());
+    } else {
+      for (int i = 0; i < strip.size(); ++i)
+        watch.see(micro.left + micro.left_rows[i], micro.depth);
+    }
+    return left_watch_ = watch;
   }
 
   // Where each vector of a row goes, and what is added to it on the way.
@@ -193,7 +218,8 @@ class PackedTile {
     for_strip_.add(for_right_.take(strips_until(tile_.rows.end)));
   }
 
-  void multiply_strip(int64_t rows, int64_t panel_stride, bool to_e, MicroTile<T>& micro) {
+  void multiply_strip(int64_t rows, int64_t panel_stride, bool to_e, bool exact,
+                      MicroTile<T>& micro) {
     const auto& kernels = kernels_.by_size[rows - 1];
     micro.panel = static_cast<const T*>(scratch_.packed);
     micro.to_vectors = vector_offsets_;
@@ -207,7 +233,7 @@ class PackedTile {
     for (int64_t left = tile_.columns.size(); left > 0; left -= width_) {
       const int columns = lesser(left, width_), vectors = ceil_div(columns, kLanes<T>);
       micro.last_lanes = to_e ? columns - (vectors - 1) * kLanes<T> : kLanes<T>;
-      kernels[vectors - 1](micro);
+      kernels[vectors - 1][exact](micro);
       micro.panel += panel_stride;
       micro.to_vectors += vectors;
       if (micro.earlier) micro.earlier += width_;
@@ -226,6 +252,7 @@ class PackedTile {
   bool prefetching_ = false;
   RequestQueue for_strip_, for_band_, for_right_;
   Range band_{};  // the rows of the left operand that are in the band buffer
+  Watch left_watch_;
   T* bias_ = nullptr;
   int64_t vector_offsets_[kMaxColumns / kLanes<T>];
 };

@@ -8,8 +8,9 @@
 
 namespace ckreg::cpu::inline CKREG_ISA {
 
-// Left rows that share one pass over the right operand. Converting int8 to pairs takes registers.
-inline constexpr int kDotRows = CKREG_VECTOR_BYTES == 64 ? 6 : 3;
+// Left rows that share one pass over the right operand. Watching pairs takes registers, and so does
+// converting int8 to them.
+inline constexpr int kDotRows = kPaired ? 5 : CKREG_VECTOR_BYTES == 64 ? 6 : 3;
 inline constexpr int kConvertingRows = kPaired ? 4 : kDotRows;
 inline constexpr int kDotColumns = 4;
 inline constexpr int kLeadBytes = 8192;  // covers the latency of memory
@@ -30,6 +31,7 @@ struct Pass {
   int64_t depth;
   T* sums;  // added to
   int64_t sums_pitch;
+  Watch* watch;
 };
 
 // Memory that will be read next, to be requested at an even rate.
@@ -39,7 +41,7 @@ struct Ahead {
 };
 
 // kRows by kDotColumns dot products. With kKeep, the converted right lines are left in `kept`.
-template <class T, DType kType, int kRows, bool kKeep>
+template <class T, bool kExact, DType kType, int kRows, bool kKeep>
 void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
   using Loaded = Words<T, kType>;
   Vec<T> sums[kRows][kDotColumns] = {};
@@ -47,6 +49,7 @@ void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
   CKREG_UNROLL
   for (int j = 0; j < kDotColumns; ++j)
     right[j] = reinterpret_cast<const Storage<kType>*>(pass.right) + pass.right_lines[j];
+  Watch watch = *pass.watch;
   const T* const left = pass.left;
   const int64_t left_pitch = pass.left_pitch, depth = pass.depth;
 
@@ -62,11 +65,12 @@ void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
       for (int v = 0; v < Loaded::kVectors; ++v) {
         const Vec<T> line = in_register(words.vectors[v]);
         const uint64_t at = word + v * kLanes<T>;
+        if constexpr (!kExact && kType == DType::bf16) watch.see(line);
         if constexpr (kKeep) store(kept + j * kKeptPitch<T> + at, line);
         CKREG_UNROLL
         for (int i = 0; i < kRows; ++i)
-          sums[i][j] =
-              multiply_words(v ? load(left + i * left_pitch + at) : factors[i], line, sums[i][j]);
+          sums[i][j] = multiply_words<kExact>(v ? load(left + i * left_pitch + at) : factors[i],
+                                              line, sums[i][j]);
       }
     }
   };
@@ -81,6 +85,7 @@ void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
     step(k, Loaded::kElements);
   }
   if (k < depth) step(k, depth % Loaded::kElements);
+  *pass.watch = watch;
   ahead.address += ahead.step * kRows * depth >> 16;
 
   CKREG_UNROLL
@@ -93,14 +98,14 @@ void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
   }
 }
 
-template <class T, DType kType, int kRows>
+template <class T, bool kExact, DType kType, int kRows>
 CKREG_INLINE void dot_rows(int64_t rows, const Pass<T>& pass, Ahead& ahead) {
-  if (rows == kRows) return dot_products<T, kType, kRows, false>(pass, ahead, nullptr);
-  if constexpr (kRows > 1) dot_rows<T, kType, kRows - 1>(rows, pass, ahead);
+  if (rows == kRows) return dot_products<T, kExact, kType, kRows, false>(pass, ahead, nullptr);
+  if constexpr (kRows > 1) dot_rows<T, kExact, kType, kRows - 1>(rows, pass, ahead);
 }
 
 // All left rows times one group of right lines. Only the first pass converts them.
-template <class T, DType kType>
+template <class T, bool kExact, DType kType>
 void dot_group(int64_t rows, Pass<T> pass, Ahead& ahead, T* kept) {
   const auto advance = [&](int64_t count) {
     rows -= count;
@@ -110,22 +115,23 @@ void dot_group(int64_t rows, Pass<T> pass, Ahead& ahead, T* kept) {
   if constexpr (kType == kWordType<T>) {
     while (rows) {
       const int64_t count = rows > 2 * kDotRows ? kDotRows : rows > kDotRows ? rows / 2 : rows;
-      dot_rows<T, kType, kDotRows>(count, pass, ahead);
+      dot_rows<T, kExact, kType, kDotRows>(count, pass, ahead);
       advance(count);
     }
   } else {
-    if (rows <= kConvertingRows) return dot_rows<T, kType, kConvertingRows>(rows, pass, ahead);
-    dot_products<T, kType, kConvertingRows, true>(pass, ahead, kept);
+    if (rows <= kConvertingRows)
+      return dot_rows<T, kExact, kType, kConvertingRows>(rows, pass, ahead);
+    dot_products<T, kExact, kType, kConvertingRows, true>(pass, ahead, kept);
     advance(kConvertingRows);
     int64_t lines[kDotColumns];
     for (int j = 0; j < kDotColumns; ++j) lines[j] = j * kKeptPitch<T> * kPerWord;
     pass.right = reinterpret_cast<char*>(kept);
     pass.right_lines = lines;
-    dot_group<T, kWordType<T>>(rows, pass, ahead, kept);
+    dot_group<T, kExact, kWordType<T>>(rows, pass, ahead, kept);
   }
 }
 
-template <class T>
+template <class T, bool kExact>
 void stream_dot_products(const Tile& tile, Range depth, Pass<T> pass, const Scratch& scratch) {
   const Matrix right = tile.member(tile.right);
   const bool in_place =
@@ -160,7 +166,8 @@ void stream_dot_products(const Tile& tile, Range depth, Pass<T> pass, const Scra
       pass.right = in_place ? right.base + k * element : reinterpret_cast<char*>(kept);
       if (!in_place) pack_word_lines(tile, tile.right, group, part, kept, kKeptPitch<T>, scratch);
       with_dtype(in_place ? right.type : kWordType<T>, [&]<DType kType>() {
-        if constexpr (loads_as_words<T>(kType)) dot_group<T, kType>(rows, pass, ahead, kept);
+        if constexpr (loads_as_words<T>(kType))
+          dot_group<T, kExact, kType>(rows, pass, ahead, kept);
       });
     }
     pass.sums += kDotColumns;
@@ -240,23 +247,33 @@ void stream_scaled_vectors(const Tile& tile, Range depth, const Pass<T>& all,
   }
 }
 
-template <class T>
-void stream_tile(const Tile& tile, const Scratch& scratch) {
-  T* const sums = static_cast<T*>(tile.split_sums ? tile.split_sums : scratch.sums);
+// Returns whether the sums must be made again, with kExact.
+template <class T, bool kExact>
+bool stream_sums(const Tile& tile, T* sums, const Scratch& scratch) {
+  Watch watch;
   T* const left = static_cast<T*>(scratch.packed);
   clear<T>({sums, tile.rows.size(), tile.pitch(), tile.pitch()});
   for (int64_t k = tile.depth.begin; k < tile.depth.end; k += tile.depth_step) {
     const Range depth = tile.depth.from(k, tile.depth_step);
     const int64_t pitch = line_pitch(depth.size());
-    const Pass<T> pass{left, pitch, nullptr, nullptr, 0, sums, tile.pitch()};
+    const Pass<T> pass{left, pitch, nullptr, nullptr, 0, sums, tile.pitch(), &watch};
     if (tile.method == Method::dot_products) {
       pack_word_lines(tile, tile.left, tile.rows, depth, left, pitch, scratch);
-      stream_dot_products(tile, depth, pass, scratch);
+      for (int64_t row = 0; row < tile.rows.size(); ++row)
+        watch.see(left + row * pitch, ceil_div(depth.size(), kPerWord));
+      stream_dot_products<T, kExact>(tile, depth, pass, scratch);
     } else {
       pack_lines(tile, tile.left, tile.rows, depth, left, pitch, scratch);
       stream_scaled_vectors(tile, depth, pass, scratch);
     }
   }
+  return watch.needs_exact();
+}
+
+template <class T>
+void stream_tile(const Tile& tile, const Scratch& scratch) {
+  T* const sums = static_cast<T*>(tile.split_sums ? tile.split_sums : scratch.sums);
+  if (stream_sums<T, false>(tile, sums, scratch)) stream_sums<T, kPaired>(tile, sums, scratch);
   if (!tile.split_sums) finish_tile(tile, sums, scratch);
 }
 

@@ -28,21 +28,64 @@ struct Words {
 
 #if CKREG_PAIRED
 
+// The instruction takes subnormal operands and sums for zero. kExact does not, and otherwise rounds
+// as the instruction does.
+template <bool kExact>
 CKREG_INLINE Vec<float> multiply_words(Vec<float> a, Vec<float> b, Vec<float> sums) {
-  return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+  if (!kExact) return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+  const auto x = bits_as<Vec<uint32_t>>(a), y = bits_as<Vec<uint32_t>>(b);
+  sums =
+      multiply_add(bits_as<Vec<float>>(x & 0xffff0000), bits_as<Vec<float>>(y & 0xffff0000), sums);
+  return multiply_add(bits_as<Vec<float>>(x << 16), bits_as<Vec<float>>(y << 16), sums);
 }
+
+// Looks for elements under 2^-56 that are not zero. Without them every product is a multiple of
+// 2^-126, and no sum is subnormal.
+class Watch {
+ public:
+  CKREG_INLINE void see(Vec<float> words) {
+    const auto x = bits_as<Vec<uint16_t>>(words);
+    const Vec<uint16_t> size = x + x - 1;  // without the sign, and with zero the largest
+    least_ = size < least_ ? size : least_;
+  }
+
+  CKREG_INLINE void see(const void* words, int64_t count) {
+    const auto* from = static_cast<const float*>(words);
+    for (; count >= kLanes<float>; count -= kLanes<float>, from += kLanes<float>) see(load(from));
+    if (count) see(load_first<Vec<float>>(from, count * sizeof(float)));
+  }
+
+  CKREG_INLINE bool needs_exact() const {
+    return _mm512_cmplt_epu16_mask(bits_as<__m512i>(least_),
+                                   _mm512_set1_epi16(((127 - 56) << 8) - 1));
+  }
+
+ private:
+  Vec<uint16_t> least_ = ~Vec<uint16_t>{};
+};
 
 constexpr int halves_in_turn(int lane) { return lane / 2 + lane % 2 * kLanes<float>; }
 
+// The rounded lanes of `first`, then those of `second`.
+CKREG_INLINE Vec<float> pair_along(Vec<float> first, Vec<float> second) {
+  constexpr int kSubnormal = 0x20;  // which the instruction would make zero
+  if (_mm512_fpclass_ps_mask(first, kSubnormal) | _mm512_fpclass_ps_mask(second, kSubnormal))
+      [[unlikely]] {
+    const Halves both[] = {to_bfloat16(first), to_bfloat16(second)};
+    return load_as<Vec<float>>(both);
+  }
+  return bits_as<Vec<float>>(_mm512_cvtne2ps_pbh(second, first));
+}
+
 // Word i holds the rounded first[i] and second[i].
 CKREG_INLINE Vec<float> pair_across(Vec<float> first, Vec<float> second) {
-  const auto both = bits_as<Vec<uint16_t>>(_mm512_cvtne2ps_pbh(second, first));
+  const auto both = bits_as<Vec<uint16_t>>(pair_along(first, second));
   return bits_as<Vec<float>>(shuffle<halves_in_turn>(both, both));
 }
 
-// The rounded lanes of `first`, then those of `second`.
-CKREG_INLINE Vec<float> pair_along(Vec<float> first, Vec<float> second) {
-  return bits_as<Vec<float>>(_mm512_cvtne2ps_pbh(second, first));
+// The same for values that bfloat16 holds exactly.
+CKREG_INLINE Vec<float> pair_unrounded(Vec<float> first, Vec<float> second) {
+  return bits_as<Vec<float>>(bits_as<Vec<uint32_t>>(first) >> 16 | bits_as<Vec<uint32_t>>(second));
 }
 
 // Byte `kByte` of the bfloat16 for each of 1 to 127, after that for 128.
@@ -95,10 +138,15 @@ CKREG_INLINE Words<T, kType> load_words(const Storage<kType>* from, int count) {
 
 #else
 
-template <class V>
+template <bool kExact, class V>
 CKREG_INLINE V multiply_words(V a, V b, V sums) {
   return multiply_add(a, b, sums);
 }
+
+struct Watch {
+  CKREG_INLINE void see(auto...) {}
+  CKREG_INLINE bool needs_exact() const { return false; }
+};
 
 template <class T, DType kType>
 CKREG_INLINE Words<T, kType> load_words(const Storage<kType>* from, int count) {

@@ -129,7 +129,8 @@ struct SigmoidGate {
   float linear, cubic;
 
   static CKREG_DEVICE SigmoidGate of(Op op) {
-    return op == Op::silu ? SigmoidGate{kMinusLog2E, 0}
+    constexpr float kNoCubic = -0x1p-100f;  // zero would make a NaN of infinity
+    return op == Op::silu ? SigmoidGate{kMinusLog2E, kNoCubic}
                           : SigmoidGate{kGeluLinear * kMinusLog2E, kGeluCubic * kMinusLog2E};
   }
 

@@ -38,8 +38,8 @@ struct StoreOrder {
 
 // `sums[row * pitch + column]` is a tile's sum. kThreads threads, no fewer than the tile has rows
 // or columns, call this together. Each keeps to one run, and takes it in line after line.
-template <int kThreads, class Acc>
-CKREG_DEVICE void store_tile(const Problem& problem, const Tile& tile, const Acc* sums, int pitch) {
+template <int kThreads, class Acc, class Sum>
+CKREG_DEVICE void store_as(const Problem& problem, const Tile& tile, const Sum* sums, int pitch) {
   constexpr int kRun = StoreOrder::kRun;
   const Group group = problem.group(tile.group);
   const StoreOrder order(group, problem.e(), tile);
@@ -81,7 +81,8 @@ CKREG_DEVICE void store_tile(const Problem& problem, const Tile& tile, const Acc
     for (int shift = columns.gated() ? kRun : 0;; shift = 0) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
-        x[i] = i < count && !tile.zero ? sums[line * line_step + i * run_step + shift] : Acc(0);
+        x[i] =
+            i < count && !tile.zero ? Acc(sums[line * line_step + i * run_step + shift]) : Acc(0);
 #pragma unroll 1
       for (int i = 0, tensor = first_d; i < steps - (shift > 0); ++i) {
         const Step step = problem.epilogue()[i];
@@ -103,9 +104,21 @@ CKREG_DEVICE void store_tile(const Problem& problem, const Tile& tile, const Acc
 
     const int64_t offset = e_offset + group.modes(e, across).offset(first_line + line);
     visit_dtype<true>(problem.dtype(e), [&]<class T>(T) {
-      if constexpr (!std::is_integral_v<T> || std::is_same_v<T, Acc>)
+      if constexpr (std::is_integral_v<Acc> ? std::is_same_v<T, Acc> : !std::is_integral_v<T>)
         store_run(x, reinterpret_cast<T*>(group.base(e)) + offset, e_stride, count);
     });
+  }
+}
+
+// Only an integer result wraps, so a floating-point one has its integer sums finished in float64.
+template <int kThreads, class Sum>
+CKREG_DEVICE void store_tile(const Problem& problem, const Tile& tile, const Sum* sums, int pitch) {
+  if constexpr (!std::is_integral_v<Sum>) {
+    store_as<kThreads, Sum>(problem, tile, sums, pitch);
+  } else if (problem.dtype(problem.e()) == DType::i32) {
+    store_as<kThreads, int32_t>(problem, tile, sums, pitch);
+  } else {
+    store_as<kThreads, double>(problem, tile, sums, pitch);
   }
 }
 

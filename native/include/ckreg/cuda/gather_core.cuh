@@ -1,6 +1,8 @@
 // The core that takes any dtype, stride and alignment. All threads load, then all multiply.
 #pragma once
 
+#include <cstddef>
+
 #include "ckreg/cuda/gather_epilogue.cuh"
 #include "ckreg/cuda/gather_loader.cuh"
 #include "ckreg/cuda/mma.cuh"
@@ -170,9 +172,7 @@ class GatherCore {
   int64_t table_bytes() const { return 0; }
 
   GatherCore(const Problem& problem, int64_t work) {
-    const DeviceScope scope(problem);
-    check(cudaFuncSetAttribute(gather_kernel<Params, T, Scheduler>,
-                               cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+    allow_shared_memory(problem, gather_kernel<Params, T, Scheduler>, kBytes);
     blocks_ = int(lesser<int64_t>(work, Params::blocks * multiprocessors(problem)));
   }
 
@@ -184,7 +184,11 @@ class GatherCore {
   }
 
  private:
-  static constexpr int kBytes = sizeof(GatherMemory<Params, T, Scheduler>);
+  using Memory = GatherMemory<Params, T, Scheduler>;
+  static constexpr int kBytes = sizeof(Memory);
+  // Gather.shared_bytes, in ckreg/cores/_cuda.py, promises this to the support rules.
+  static_assert(kBytes <=
+                offsetof(Memory, words) + 1536 + 16 * Params::tile_m + 24 * Params::tile_n);
   int blocks_;
 };
 

@@ -13,18 +13,29 @@ void check(cudaError_t status);
 // Looked up and not linked, so that the module imports on a machine with no driver.
 void* driver_function(const char* name);
 
-// Makes a device current, then puts back whatever the calling thread had.
+// Stays in the caller's context if that is on the problem's device, since it may be a green one,
+// with a default stream of its own. Otherwise, or if `primary`, it visits the primary context.
 class DeviceScope {
  public:
-  explicit DeviceScope(const Problem& problem);
+  explicit DeviceScope(const Problem& problem, bool primary = false);
   DeviceScope(const DeviceScope&) = delete;
   ~DeviceScope();
 
  private:
-  CUcontext previous_;
+  CUcontext previous_ = nullptr;
 };
 
 int multiprocessors(const Problem& problem);
+
+// In every context of the problem's device, since a kernel is prepared once for all its callers.
+void set_attribute(const Problem& problem, const void* kernel, CUfunction_attribute attribute,
+                   int value);
+
+template <class... Arguments>
+void allow_shared_memory(const Problem& problem, void (*kernel)(Arguments...), int bytes) {
+  set_attribute(problem, reinterpret_cast<const void*>(kernel),
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes);
+}
 
 // Copies whole words in stream order. They travel as kernel parameters, so the host never waits,
 // `source` may be freed at once, and a captured graph holds its own copy.

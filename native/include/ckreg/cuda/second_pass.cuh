@@ -10,13 +10,13 @@ constexpr int kReduceThreads = 256, kReduceBlocks = 2, kReduceRows = 16, kReduce
 constexpr int kReducePitch = kReduceColumns + 1, kReduceLines = kReduceThreads / kReduceColumns;
 
 // A thread's share of a column. It waits for many loads at once: of `kRows` rows, and some splits.
-template <int kRows, class Acc>
-CKREG_DEVICE void add_splits(Acc* sums, const Acc* source, int rows, int64_t row_length, int splits,
-                             int64_t elements) {
+template <int kRows, class Total, class Acc>
+CKREG_DEVICE void add_splits(Total* sums, const Acc* source, int rows, int64_t row_length,
+                             int splits, int64_t elements) {
   constexpr int kSplits = 128 / sizeof(Acc) / kRows;
 #pragma unroll 1
   for (int row = threadIdx.x / kReduceColumns; row < rows; row += kRows * kReduceLines) {
-    Acc totals[kRows] = {};
+    Total totals[kRows] = {};
 #pragma unroll 1
     for (int split = 0; split < splits; split += kSplits) {
       Acc loaded[kRows][kSplits];
@@ -44,8 +44,9 @@ static __global__ void __launch_bounds__(kReduceThreads, kReduceBlocks)
     reduce_splits(const __grid_constant__ ProblemParameter parameter, Scheduler scheduler,
                   PartialSums partial, int rows) {
   using Acc = typename Core::Acc;
+  using Total = std::conditional_t<std::is_integral_v<Acc>, int64_t, Acc>;
   constexpr TileShape shape = Core::kShape;
-  __shared__ Acc sums[kReduceRows * kReducePitch];
+  __shared__ Total sums[kReduceRows * kReducePitch];
   __shared__ int64_t words[ProblemParameter::kWords];
   parameter.copy_words<kReduceThreads>(words);
   __syncthreads();

@@ -135,9 +135,7 @@ class SmallKernel final : public Kernel {
       : problem_{problem.header, problem.words, nullptr, true},
         address_count_(problem.header->groups * problem.tensors()),
         listed_(list_tiles(problem_, kShape)) {
-    const DeviceScope scope(problem);
-    check(cudaFuncSetAttribute(small_kernel<Params, T>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kBytes));
+    allow_shared_memory(problem, small_kernel<Params, T>, kBytes);
   }
 
   int64_t workspace_bytes() const override {

@@ -263,9 +263,7 @@ class StackKernel final : public Kernel {
         blocks_(int(lesser<int64_t>(grid_.count, multiprocessors(problem)))) {
     if (ProblemParameter::table_bytes(problem, problem.tensors()))
       throw std::invalid_argument("this problem has too many modes to be stacked");
-    const DeviceScope scope(problem);
-    check(cudaFuncSetAttribute(stack_kernel<Params, T>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kBytes));
+    allow_shared_memory(problem, stack_kernel<Params, T>, kBytes);
   }
 
   void launch(const Buffers& buffers) const override {

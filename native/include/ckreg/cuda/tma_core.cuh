@@ -202,10 +202,11 @@ class TmaCore {
 
   TmaCore(const Problem& problem, int64_t work)
       : map_bytes_(problem.header->groups > 1 ? problem.header->groups * sizeof(GroupMaps) : 0) {
-    const DeviceScope scope(problem);
-    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared));
+    const DeviceScope scope(problem, true);  // the grid is for the whole device
+    allow_shared_memory(problem, kKernel, kBytes);
+    set_attribute(problem, reinterpret_cast<const void*>(kKernel),
+                  CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                  CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
     cluster_.id = cudaLaunchAttributeClusterDimension;
     cluster_.val.clusterDim = {Shape::kCluster, 1, 1};
     config_ = {dim3(Shape::kCluster), dim3(kTmaThreads), kBytes, nullptr, &cluster_,
