@@ -242,7 +242,11 @@ instances:
     name: "{tile_m}x{tile_n}x{tile_k}"
     params: {core: triton, tile_m: 128, tile_n: 128, tile_k: 64, waves: 4, pipeline: v3, takes: aligned}
   - family: xdl_grouped
-    target: [gfx90a, gfx942, gfx950]
+    target: [gfx1100, gfx1201]
+    name: "{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 128, tile_n: 128, tile_k: 32, waves: 8, pipeline: v3, takes: aligned}
+  - family: xdl_grouped
+    target: [gfx90a, gfx942, gfx950, gfx1100, gfx1201]
     name: "any-{tile_m}x{tile_n}x{tile_k}"
     params: {core: triton, tile_m: 64, tile_n: 64, tile_k: 32, waves: 4, pipeline: v1, takes: all}
   - family: wmma_fixed_nk

@@ -12,7 +12,7 @@ from ckreg._calls import Calls
 from ckreg._factory import Factory
 from ckreg._tensor import is_torch, view
 from ckreg.operations.contraction import Contraction
-from ckreg.operations.fixed_nk import GroupedGemmFixedNK
+from ckreg.operations.fixed_nk import GroupedGemmFixedNK, constant_offsets
 from ckreg.operations.grouped import GroupedGemm
 
 
@@ -52,7 +52,7 @@ def grouped_gemm(
             a, b, ds=ds, epilogue=epilogue, out=out, out_dtype=out_dtype, k_batch=k_batch
         )
 
-    options = "grouped", epilogue, out_dtype, k_batch, instance
+    options = GroupedGemm.kind, epilogue, out_dtype, k_batch, instance
     return _calls().run(describe, (a, b, ds, out), options, instance)
 
 
@@ -91,7 +91,7 @@ def grouped_gemm_fixed_nk(
     if ends is None:
         argument = describe()
         return default_factory().select(argument, instance).launch(argument)
-    options = "fixed_nk", a_op, b_op, epilogue, out_dtype, k_batch, instance
+    options = GroupedGemmFixedNK.kind, a_op, b_op, epilogue, out_dtype, k_batch, instance
     return _calls().run(describe, (a, b, ds, ends, out), options, instance)
 
 
@@ -103,10 +103,10 @@ def _checked_offsets(offsets: Any, a: Any, b: Any) -> Any:
             ends = list(offsets)
             if not all(issubclass(kind, int | np.integer) for kind in set(map(type, ends))):
                 return None
-            offsets = np.array(ends, np.int64)
+            offsets = constant_offsets(ends)
         elif getattr(offsets, "is_cuda", False):
             return offsets
-        elif isinstance(offsets, np.ndarray) or is_torch(offsets):
+        elif isinstance(offsets, np.ndarray) or (is_torch(offsets) and _has_memory(offsets)):
             ends = offsets.tolist()
         elif (tensor := view("offsets", offsets)).device == "cpu":
             ends = tensor.numpy().tolist()
@@ -118,6 +118,12 @@ def _checked_offsets(offsets: Any, a: Any, b: Any) -> Any:
         return offsets if ends[0] >= 0 and ends[-1] <= rows and ends == sorted(ends) else None
     except Exception:
         return None
+
+
+def _has_memory(offsets: Any) -> bool:
+    """`tolist` reads past the end of a storage that has shrunk."""
+    last = offsets.storage_offset() + (offsets.numel() - 1) * offsets.stride(0)
+    return bool(last * offsets.itemsize < offsets.untyped_storage().nbytes())
 
 
 def contract(
@@ -139,5 +145,5 @@ def contract(
             spec, a, b, ds=ds, epilogue=epilogue, out=out, out_dtype=out_dtype, k_batch=k_batch
         )
 
-    options = "contraction", spec, epilogue, out_dtype, k_batch, instance
+    options = Contraction.kind, spec, epilogue, out_dtype, k_batch, instance
     return _calls().run(describe, (a, b, ds, out), options, instance)

@@ -1,6 +1,5 @@
 """The tensors of a described problem: where their elements lie, and the buffers behind them."""
 
-import importlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +11,11 @@ from numpy.typing import NDArray
 
 from ckreg._dtypes import ITEMSIZE, NUMPY
 from ckreg._errors import ArgumentError, OutOfMemoryError
+from ckreg._forks import import_late
 from ckreg._tensor import Tensor, view
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+Axes = Annotated[tuple[int, ...], msgspec.Meta(max_length=64)]
 Init = Literal["decimal", "integer", "wide"]
 
 POISON = 0xFF  # NaN in every floating-point type
@@ -24,12 +25,12 @@ _ALIGNMENT = 256
 class Storage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """How a tensor departs from being packed and aligned. Counts are in elements."""
 
-    order: tuple[int, ...] | None = None  # its axes, from the slowest to the fastest
+    order: Axes | None = None  # its axes, from the slowest to the fastest
     pad: Size = 0  # after each run of the fastest axis
     step: Annotated[int, msgspec.Meta(ge=1, le=2**40)] = 1  # the stride of the fastest axis
     offset: Size = 0  # from an aligned address
-    flip: tuple[int, ...] = ()  # axes with a negative stride
-    broadcast: tuple[int, ...] = ()  # axes with a stride of zero
+    flip: Axes = ()  # axes with a negative stride
+    broadcast: Axes = ()  # axes with a stride of zero
 
 
 _PACKED = Storage()
@@ -253,6 +254,6 @@ def check_device(device: str) -> None:
 
 def _torch() -> Any:
     try:
-        return importlib.import_module("torch")
+        return import_late("torch")
     except ImportError:
         raise ArgumentError("making arrays on a GPU needs torch, which is not installed") from None

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ckreg._errors import ArgumentError
@@ -13,7 +13,11 @@ _requires_grad = operator.attrgetter("requires_grad")
 def is_watching() -> bool:
     """Whether torch follows even tensors that require no gradient, for tangents or a trace."""
     torch = sys.modules["torch"]
-    return bool(torch.autograd.forward_ad._current_level >= 0 or torch._C._is_tracing())
+    return bool(
+        (torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
+        or torch.utils._python_dispatch._is_in_torch_dispatch_mode
+        or torch._C._is_tracing()
+    )
 
 
 def refuse_gradients(names: Sequence[str], tensors: Sequence[Any]) -> None:
@@ -27,24 +31,25 @@ def refuse_gradients(names: Sequence[str], tensors: Sequence[Any]) -> None:
     if is_watching():
         if torch.jit.is_tracing():
             raise ArgumentError("torch.jit.trace cannot record a ckreg launch")
+        if _is_recording_a_graph():
+            raise ArgumentError(
+                "make_fx, torch.export and fake tensors cannot record a plain ckreg launch; "
+                "use ckreg.torch"
+            )
+        if not torch._C._is_fwd_grad_enabled():  # as inside an operator, which has its own rule
+            return
         for name, tensor in zip(names, tensors, strict=True):
             if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
                 raise ArgumentError(f"{name} has a tangent, which this call would lose; detach it")
 
 
+def _is_recording_a_graph() -> bool:
+    torch = sys.modules["torch"]
+    keys = torch._C._TorchDispatchModeKey
+    early = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    return early or any(map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)))
+
+
 def mark_written(tensors: Sequence[Any]) -> None:
     """So that a backward pass that saved their old values fails, as after any in-place change."""
     sys.modules["torch"].autograd.graph.increment_version(tensors)
-
-
-def guarded(
-    launch: Callable[[], None], names: Sequence[str], tensors: Sequence[Any], written: Sequence[Any]
-) -> Callable[[], None]:
-    """A plan outlives the mode that it was made in, and its tensors may come to need gradients."""
-
-    def run() -> None:
-        refuse_gradients(names, tensors)
-        launch()
-        mark_written(written)
-
-    return run

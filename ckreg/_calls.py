@@ -6,24 +6,26 @@ from typing import Any
 from ckreg._argument import Argument
 from ckreg._errors import UnsupportedError
 from ckreg._factory import Factory
-from ckreg._family import Instance
-from ckreg._keys import bucket, key_of
+from ckreg._keys import ROW_BITS, bucket
 from ckreg._launch import Launch
 from ckreg._memo import Memo
 from ckreg._signature import Signature
+from ckreg.cores._family import has_core_rules
 from ckreg.operations.fixed_nk import GroupedGemmFixedNK
 
 _REMEMBERED_TENSORS = 16_384  # each takes about a kilobyte
-_ROW_BITS = 3  # row counts within an eighth of each other share a choice
+_WIDEST_ALIGNMENT = 4096  # that a plugin's own rules are expected to ask for
 
 
 class Calls:
-    """What a factory has launched, while its plugins and its tuning stay as they are."""
+    """What a factory has launched, while its plugins and its tuning stay as they are. Calls share
+    a launch only if the factory would choose alike for them."""
 
     def __init__(self, factory: Factory) -> None:
         self.factory, self.state = factory, factory._state()
         self._launches: Memo[Launch] = Memo(_REMEMBERED_TENSORS)
-        self._choices: Memo[Instance] = Memo(_REMEMBERED_TENSORS)
+        families = [instance.implementation for instance in factory.instances()]
+        self._with_own_rules = {f.operation.kind for f in families if not has_core_rules(f)}
 
     def run(
         self,
@@ -33,9 +35,11 @@ class Calls:
         pinned: str | None,
     ) -> Any:
         """`operands` hold the arrays in the order of the Argument's inputs and outputs, and
-        `options` all else that `describe` and the choice depend on."""
+        `options` its kind and then all else that `describe` and the choice depend on."""
         try:
             call = Signature(operands, options)
+            if options[0] in self._with_own_rules:
+                call.facts += [min(at & -at, _WIDEST_ALIGNMENT) for at in call.addresses]
             key = tuple(call.facts), tuple(call.shapes)
             launch = self._launches.get(key)
         except Exception:  # describing it says what is wrong
@@ -47,7 +51,7 @@ class Calls:
             near = self._launches.get(_but_for_rows(call))
             if launch := near and near.with_rows(call):
                 self._launches.put(key, launch, len(call.arrays) + 2)
-        if launch and launch.is_safe(call.addresses):
+        if launch and launch.is_safe(call):
             try:
                 return launch(call)
             except UnsupportedError:  # by a rule about addresses, so choose again
@@ -63,28 +67,14 @@ class Calls:
     def _first_run(
         self, argument: Argument, call: Signature, key: Hashable, pinned: str | None
     ) -> Any:
-        similar = (
-            key_of(argument, _ROW_BITS),
-            argument.device,
-            type(next(iter(call.arrays), None)),
-            repr(pinned),
-        )
-        weight = len(argument.inputs) + len(argument.outputs) + 1
-        repeatable = _is_repeatable(argument, call)
-        instance = self._choices.get(similar)
-        if repeatable and instance and instance.is_supported_argument(argument):
-            launch = Launch(instance, argument)
-            result = launch(call)
-        else:
-            instance = self.factory.select(argument, pinned)
-            result = instance.launch(argument)
-            if not repeatable:
-                return result
-            self._choices.put(similar, instance, weight)
-            launch = Launch(instance, argument)
+        instance = self.factory.select(argument, pinned)
+        result = instance.launch(argument)
+        if not _is_repeatable(argument, call):
+            return result
+        launch = Launch(instance, argument)
         launch.allow(call.addresses)
-        self._launches.put(key, launch, weight)
-        if _takes_other_rows(argument):
+        self._launches.put(key, launch, len(argument.inputs) + len(argument.outputs) + 1)
+        if _takes_other_rows(argument) and argument.kind not in self._with_own_rules:
             self._launches.put(_but_for_rows(call), launch)
         return result
 
@@ -104,7 +94,7 @@ def _but_for_rows(call: Signature) -> Hashable:
         return None
     rows = call.shapes[0][0]
     shapes = [(None, s[1]) if len(s) == 2 and s[0] == rows else s for s in call.shapes]
-    return tuple(call.facts), tuple(shapes), bucket(rows, _ROW_BITS)
+    return tuple(call.facts), tuple(shapes), bucket(rows, ROW_BITS)
 
 
 def _takes_other_rows(argument: Argument) -> bool:

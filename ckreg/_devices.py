@@ -1,21 +1,23 @@
 """Memory and streams, borrowed from the library that the caller's arrays come from."""
 
+import contextlib
 import ctypes
 import functools
-import importlib
 import math
 import mmap
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ckreg import _dlpack
 from ckreg._dtypes import ITEMSIZE, NUMPY
 from ckreg._errors import ArgumentTypeError, LaunchError, OutOfMemoryError
+from ckreg._forks import import_late
 from ckreg._tensor import Tensor, is_torch, view
 
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -26,6 +28,10 @@ _HIP_NAMES = {
     "cuStreamSynchronize": "hipStreamSynchronize",
     "cuStreamIsCapturing": "hipStreamIsCapturing",
     "cuMemcpyDtoH_v2": "hipMemcpyDtoH",
+    "cuEventCreate": "hipEventCreateWithFlags",
+    "cuEventRecord": "hipEventRecord",
+    "cuEventDestroy_v2": "hipEventDestroy",
+    "cuStreamWaitEvent": "hipStreamWaitEvent",
 }
 
 
@@ -54,7 +60,7 @@ def allocate(name: str, dtype: str, shape: Sequence[int], like: Tensor) -> Tenso
         if "memory" not in f"{type(error)} {error}".lower():
             raise
         raise _too_large(name, size, like.device) from None
-    tensor = view(name, array)
+    tensor = replace(view(name, array), writable=True)  # nothing else has seen it yet
     if wants_huge_pages(size, like):
         ask_for_huge_pages(tensor.address, size)
     return tensor
@@ -84,7 +90,7 @@ def _empty(dtype: str, shape: tuple[int, ...], like: Tensor) -> Any:
         torch = sys.modules["torch"]
         return torch.empty(shape, dtype=getattr(torch, dtype), device=array.device)
     if not isinstance(array, np.ndarray):
-        if type(array).__module__ == "cupy":
+        if _dlpack.is_cupy(array):
             with array.device:
                 return sys.modules["cupy"].empty(shape, NUMPY[dtype])
         if hasattr(array, "__array_namespace__"):
@@ -96,6 +102,17 @@ def _empty(dtype: str, shape: tuple[int, ...], like: Tensor) -> Any:
                 "allocate on the GPU; wrap it with torch.from_dlpack"
             )
     return np.empty(shape, NUMPY[dtype])
+
+
+def shows_stream(like: Tensor) -> bool:
+    """Whether its library has a current stream, in whose order it also reuses memory."""
+    return is_torch(like.array) or _dlpack.is_cupy(like.array)
+
+
+def outlast_launch(like: Tensor) -> None:
+    """For the caller of a launch, before it lets go of memory that `like`'s library gave."""
+    if like.device != "cpu" and not shows_stream(like):
+        synchronize(like)
 
 
 def current_stream(like: Tensor) -> int:
@@ -123,7 +140,7 @@ def cuda_driver() -> ctypes.CDLL | None:
 @functools.cache
 def _hip_runtime() -> ctypes.CDLL:
     """The very copy that torch uses: a look-up in its library reaches those that it links."""
-    importlib.import_module("torch")
+    import_late("torch")
     return ctypes.CDLL(str(_dlpack.rocm_library()))
 
 
@@ -134,7 +151,8 @@ def synchronize(like: Tensor) -> None:
     if is_torch(like.array):
         sys.modules["torch"].cuda.current_stream(like.array.device).synchronize()
     else:
-        _call_driver("cuStreamSynchronize", ctypes.c_void_p(current_stream(like)))
+        with on_device(like.device):
+            call_driver("cuStreamSynchronize", ctypes.c_void_p(current_stream(like)))
 
 
 def is_capturing(like: Tensor) -> bool:
@@ -142,7 +160,7 @@ def is_capturing(like: Tensor) -> bool:
     stream = current_stream(like)
     status = ctypes.c_int()
     if stream:
-        _call_driver("cuStreamIsCapturing", ctypes.c_void_p(stream), ctypes.byref(status))
+        call_driver("cuStreamIsCapturing", ctypes.c_void_p(stream), ctypes.byref(status))
     return bool(status.value)
 
 
@@ -156,12 +174,31 @@ def copy_to_host(tensor: Tensor) -> NDArray[Any]:
     low, high = tensor.span()
     memory = np.empty(high - low, np.uint8)
     pointers = ctypes.c_void_p(memory.ctypes.data), ctypes.c_void_p(low)
-    _call_driver("cuMemcpyDtoH_v2", *pointers, ctypes.c_size_t(memory.size))
+    with on_device(tensor.device):
+        call_driver("cuMemcpyDtoH_v2", *pointers, ctypes.c_size_t(memory.size))
     strides = [stride * tensor.itemsize for stride in tensor.strides]
     return np.ndarray(tensor.shape, dtype, memory, tensor.address - low, strides)
 
 
-def _call_driver(function: str, *arguments: Any) -> None:
+@contextlib.contextmanager
+def on_device(device: str) -> Iterator[None]:
+    """The caller's context if that is on `device`, or else the primary one."""
+    index, current, context = ordinal(device), ctypes.c_int(), ctypes.c_void_p()
+    if (driver := cuda_driver()) is None:
+        with import_late("torch").cuda.device(index):
+            yield
+    elif not driver.cuCtxGetDevice(ctypes.byref(current)) and current.value == index:
+        yield
+    else:
+        call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), index)
+        call_driver("cuCtxPushCurrent_v2", context)
+        try:
+            yield
+        finally:
+            call_driver("cuCtxPopCurrent_v2", ctypes.byref(context))
+
+
+def call_driver(function: str, *arguments: Any) -> None:
     library = cuda_driver()
     if _dlpack.rocm_library():
         library, function = _hip_runtime(), _HIP_NAMES[function]

@@ -1,13 +1,13 @@
 """Element types, by their NumPy names, and the rules that pair them."""
 
 import functools
-import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ckreg._errors import ArgumentTypeError
+from ckreg._forks import import_late
 
 # In the order of `DType` in native/include/ckreg/problem.h.
 ITEMSIZE = {
@@ -39,7 +39,7 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
     if name not in ITEMSIZE:
         raise KeyError(name)
     if name == "bfloat16":  # the import teaches NumPy the name, and takes longer than all of ours
-        importlib.import_module("ml_dtypes")
+        import_late("ml_dtypes")
     return np.dtype(name)
 
 

@@ -40,6 +40,12 @@ class Step(NamedTuple):
         return self.op in ("add", "multiply", "bilinear")
 
 
+def without_unread(epilogue: Sequence[Step]) -> tuple[tuple[Step, ...], list[int]]:
+    """As in BLAS, a beta of zero does not read its D. The steps, and the Ds that they do read."""
+    read = [i for i, step in enumerate(s for s in epilogue if s.reads_tensor) if step.beta]
+    return tuple(step if step.beta else Step("scale", step.alpha) for step in epilogue), read
+
+
 def _split(what: str, spelling: Any, counts: dict[str, int]) -> tuple[str, list[float]]:
     op, *values = spelling if isinstance(spelling, list | tuple) and spelling else [spelling]
     if not isinstance(op, str) or op not in counts:

@@ -25,6 +25,7 @@ from ckreg._keys import device_model, key_of
 from ckreg._problem import Problem, read_problem
 from ckreg._ranking import expected_seconds
 from ckreg._registry import Registry
+from ckreg._runs import check_arrays
 from ckreg._scratch import scratch
 from ckreg._store import Entry, Store, user_store
 from ckreg._targets import Target
@@ -149,6 +150,7 @@ class Factory:
         arrays. The winner is returned, and stored for problems like this one."""
         if not isinstance(argument, Argument) or not argument.bound:
             raise ArgumentError("only an Argument with arrays can be tuned; bind() a Problem first")
+        check_arrays(argument)
         if argument.inputs and is_capturing(argument.inputs[0]):
             raise ArgumentError("tuning cannot run while a CUDA graph is being captured")
         outcome, _ = self._tune(argument, lambda: scratch(argument), budget)

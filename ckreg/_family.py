@@ -10,11 +10,11 @@ import numpy as np
 
 from ckreg import _first_launch
 from ckreg._argument import Argument
-from ckreg._autograd import guarded
+from ckreg._dlpack import is_immutable
 from ckreg._errors import ArgumentError, UnsupportedError
 from ckreg._problem import Problem
+from ckreg._runs import Plan, check_arrays, surrounded
 from ckreg._targets import Target
-from ckreg._tensor import is_torch
 
 
 @dataclass(frozen=True)
@@ -144,12 +144,16 @@ class Instance:
     def launch(self, argument: Argument) -> Any:
         """Run once and return the result."""
         argument = self._accept(argument)
-        return _finished(argument, functools.partial(self.implementation.launch, argument))()
+        return surrounded(argument, functools.partial(self.implementation.launch, argument))()
 
     def plan(self, argument: Argument) -> Callable[[], Any]:
         """A function that runs on the current contents of these arrays and returns the result."""
-        argument = self._accept(argument)
-        return _finished(argument, self.implementation.prepare(argument))
+        accepted = self._accept(argument)
+        if any(
+            is_immutable(tensor.array) for tensor in accepted.outputs
+        ):  # so each is written once
+            return functools.partial(self.launch, argument)
+        return Plan(accepted, self.implementation.prepare(accepted))
 
     def _accept(self, argument: Argument) -> Argument:
         if not (isinstance(argument, Argument) and argument.bound):
@@ -157,30 +161,10 @@ class Instance:
                 "a launch needs an Argument with arrays, such as GroupedGemm(a, b) or "
                 "problem.bind()"
             )
+        check_arrays(argument)
         support = self.is_supported_argument(argument)
         if support and not _first_launch.passes(self, argument):
             support = self.is_supported_argument(argument)
         if not support:
             raise UnsupportedError(f"{self.id} refuses this problem: {support.reason}")
         return argument.allocated()
-
-
-def _finished(argument: Argument, launch: Callable[[], None]) -> Callable[[], Any]:
-    """Wrap a launch so that it keeps stand-ins current and returns the result."""
-    if torches := [t for t in (*argument.inputs, *argument.outputs) if is_torch(t.array)]:
-        written = [tensor.array for tensor in argument.outputs if is_torch(tensor.array)]
-        launch = guarded(launch, [t.name for t in torches], [t.array for t in torches], written)
-    staged_inputs = [tensor for tensor in argument.inputs if tensor.staged]
-    staged_outputs = [tensor for tensor in argument.outputs if tensor.staged]
-    arrays = [tensor.array for tensor in argument.outputs]
-
-    def run() -> Any:
-        for tensor in staged_inputs:
-            np.copyto(tensor.holder, tensor.array)
-        if arrays:
-            launch()
-        for tensor in staged_outputs:
-            np.copyto(tensor.array, tensor.holder)
-        return argument.result(arrays)
-
-    return run

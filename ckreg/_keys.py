@@ -6,7 +6,6 @@ A key is part of the store's format: spelling one differently loses every user's
 import collections
 import ctypes
 import functools
-import importlib
 import platform
 import re
 import string
@@ -19,12 +18,14 @@ import msgspec
 
 from ckreg._argument import Argument, layout
 from ckreg._devices import cuda_driver, ordinal
+from ckreg._forks import import_late
 from ckreg._tensor import Tensor
 from ckreg.operations.contraction import Contraction
 from ckreg.operations.fixed_nk import GroupedGemmFixedNK
 from ckreg.operations.grouped import GroupedGemm
 
 VECTOR_BYTES = 16  # the widest alignment that the tile cores ask for
+ROW_BITS = 3  # fixed NK is ranked by its rows rounded up to an eighth of their octave
 
 
 class Key(NamedTuple):
@@ -48,7 +49,7 @@ def device_model(device: str) -> str:
         ]
         return f"{name} ({'/'.join(codes)})" if codes else name
     if (driver := cuda_driver()) is None:  # an AMD card, which only torch reaches
-        return str(importlib.import_module("torch").cuda.get_device_name(ordinal(device)))
+        return str(import_late("torch").cuda.get_device_name(ordinal(device)))
     buffer = ctypes.create_string_buffer(256)
     driver.cuDeviceGetName(buffer, len(buffer), ordinal(device))
     return buffer.value.decode()

@@ -1,6 +1,9 @@
 """A launch that can be repeated on other arrays."""
 
+import functools
+import operator
 from collections.abc import Hashable, Sequence
+from math import inf
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +12,8 @@ from ckreg._argument import Argument
 from ckreg._autograd import mark_written
 from ckreg._devices import check_fits
 from ckreg._family import Instance
-from ckreg._signature import Signature, allocator
+from ckreg._ordering import launch_in_order, left_on_host, refuse_capture, speakers
+from ckreg._signature import Signature, allocator, is_plain_torch
 from ckreg._tensor import Tensor, is_torch, view
 from ckreg.cores._family import Kernel, NativeFamily
 
@@ -29,12 +33,16 @@ class Launch:
         )
         self._argument = argument.with_tensors(inputs, outputs)
         self._torch_outputs = [i for i, t in enumerate(argument.outputs) if is_torch(t.array)]
+        given = [*argument.inputs, *argument.outputs]
+        self._speakers, self._on_host = speakers(given), left_on_host(given)
+        self._measured = [i for i, tensor in enumerate(given) if is_plain_torch(tensor.array)]
         self._lay_out(inputs + outputs, argument.inputs[0], argument.outputs[0].array is None)
 
     def _lay_out(self, tensors: Sequence[Tensor], like: Tensor, allocates: bool) -> None:
         self._allocators, self._spans = [], []
         self._allowed: tuple[Hashable, ...] = ()
         self._last_safe: list[int] = []
+        self._reaches = [tensors[i].span()[1] if tensors[i].size else -inf for i in self._measured]
         if allocates:
             outputs = tensors[len(self._argument.inputs) :]
             check_fits("the result", sum(t.size * t.itemsize for t in outputs), like.device)
@@ -63,19 +71,28 @@ class Launch:
                 tensors[i] = view(tensors[i].name, array)
             return self.instance.launch(argument.with_tensors(tensors[:count], tensors[count:]))
         like = replace(argument.inputs[0], array=call.arrays[0])
+        for i in self._on_host:
+            refuse_capture(argument.inputs[i].name, call.arrays[i], like)
         results, addresses = call.arrays[count:], call.addresses.copy()
         for allocate in self._allocators:
             array, address = allocate(like)
             results.append(array)
             addresses.append(address)
-        self._kernel.run(addresses, like)
+        if self._speakers:
+            libraries = [replace(like, array=call.arrays[i]) for i in self._speakers]
+            launch_in_order(functools.partial(self._kernel.run, addresses, like), libraries)
+        else:
+            self._kernel.run(addresses, like)
         if self._torch_outputs:
             mark_written([results[i] for i in self._torch_outputs])
         return argument.result(results)
 
-    def is_safe(self, addresses: list[int]) -> bool:
-        """Whether the tensors lie apart, or meet just as they did in a call that was checked."""
-        if not self._spans or addresses == self._last_safe:
+    def is_safe(self, call: Signature) -> bool:
+        """Whether the tensors have their memory, and lie apart or meet just as they did in a call
+        that was checked."""
+        if any(map(operator.gt, self._reaches, call.rooms)):
+            return False
+        if not self._spans or (addresses := call.addresses) == self._last_safe:
             return True
         if (overlaps := self._overlaps(addresses)) and overlaps not in self._allowed:
             return False

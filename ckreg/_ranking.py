@@ -9,7 +9,8 @@ from ckreg._argument import Argument
 from ckreg._dtypes import HALVES
 from ckreg._errors import ArgumentError
 from ckreg._family import Instance
-from ckreg._targets import Target
+from ckreg._keys import ROW_BITS, bucket
+from ckreg._targets import Target, card_for
 from ckreg.operations.contraction import Contraction
 from ckreg.operations.fixed_nk import GroupedGemmFixedNK
 from ckreg.operations.grouped import GroupedGemm
@@ -35,8 +36,8 @@ _RATES = {
     "gfx90a": _Rates(104, 1.8e14, 4.5e13, 1.3e12, 3e12),
     "gfx942": _Rates(304, 1.3e15, 1.6e14, 4e12, 1.2e13),
     "gfx950": _Rates(256, 2.5e15, 1.6e14, 6e12, 1.4e13),
-    "gfx1100": _Rates(96, 1.2e14, 6e13, 8e11, 3e12),
-    "gfx1201": _Rates(64, 1.9e14, 4.8e13, 6e11, 2e12),
+    "gfx1100": _Rates(48, 1.2e14, 6e13, 8e11, 3e12),
+    "gfx1201": _Rates(32, 1.9e14, 4.8e13, 6e11, 2e12),
 }
 _LAUNCH_SECONDS = 2e-5  # through Python
 _UNPROVEN_EFFICIENCY = 0.25
@@ -70,6 +71,10 @@ def estimate_seconds(
     dtype, itemsize = (tensors[0].dtype, tensors[0].itemsize) if tensors else ("float32", 4)
     peak = rates.half if dtype in (*HALVES, "int8") else rates.single * 4 / itemsize
 
+    workers = rates.workers
+    if target.device != "cpu":
+        workers = card_for(target, argument.device).multiprocessors
+
     gemms = _gemms(argument)
     tiles = steps = 0  # a step is one tile's share of one tile of K
     for count, m, n, k in gemms:
@@ -77,7 +82,7 @@ def estimate_seconds(
         tiles += own * argument.k_batch
         steps += own * math.ceil(k / tile_k)
     flops = 2 * steps * tile_m * tile_n * tile_k if gemms else argument.flops
-    busy = tiles / (math.ceil(tiles / rates.workers) * rates.workers) if tiles else 1
+    busy = tiles / (math.ceil(tiles / workers) * workers) if tiles else 1
     reloaded = steps * (tile_m + tile_n) * tile_k * itemsize if min(tile_m, tile_n) > 1 else 0
 
     # Not `bytes_moved`, which may read offsets from a device and so synchronise.
@@ -86,6 +91,7 @@ def estimate_seconds(
         idle = argument.groups - gemms[0][0]
         moved -= idle * argument.n * argument.k * argument.b[0].itemsize
     computing = (flops / (peak * efficiency) + reloaded / rates.cache) / busy
+    computing *= rates.workers / workers
     return _LAUNCH_SECONDS + computing + moved / rates.memory
 
 
@@ -98,7 +104,7 @@ def _gemms(argument: Argument) -> list[tuple[int, int, int, int]]:
         depth = math.ceil(argument.k / max(argument.groups, 1))
         return [(argument.groups, argument.rows, argument.n, depth)]
     if isinstance(argument, GroupedGemmFixedNK):  # as if rows fell on the experts at random
-        groups, rows = argument.groups, argument.rows
+        groups, rows = argument.groups, bucket(argument.rows, ROW_BITS)
         busy = math.ceil(groups * (1 - (1 - 1 / max(groups, 1)) ** rows))
         return [(busy, math.ceil(rows / max(busy, 1)), argument.n, argument.k)]
     if isinstance(argument, Contraction):

@@ -1,6 +1,5 @@
 """Reads from a call's arrays, as quickly as Python can, all that its description depends on."""
 
-import ctypes
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -11,23 +10,17 @@ from ckreg._autograd import is_watching
 from ckreg._devices import allocate, ask_for_huge_pages, wants_huge_pages
 from ckreg._dtypes import NUMPY
 from ckreg._keys import VECTOR_BYTES
-from ckreg._tensor import Tensor, is_torch, view
+from ckreg._tensor import Tensor, is_torch, numpy_address, view
 
 Allocator = Callable[[Tensor], tuple[Any, int]]
 
-_word_at = ctypes.c_size_t.from_address
 _torch_types: set[type] = set()
-
-
-def _numpy_address(array: Any) -> int:
-    """PyArray_DATA, which NumPy's ABI puts first. `array.ctypes.data` takes six times as long."""
-    return _word_at(id(array) + object.__basicsize__).value
 
 
 class Signature:
     """Two calls with equal `facts` and `shapes` differ only in their addresses and their values."""
 
-    __slots__ = ("_holders", "addresses", "arrays", "facts", "shapes")
+    __slots__ = ("_holders", "addresses", "arrays", "facts", "rooms", "shapes")
 
     def __init__(self, operands: Iterable[Any], options: Iterable[Any]) -> None:
         """`operands` are arrays, None, and lists of them. Anything else raises."""
@@ -35,6 +28,7 @@ class Signature:
         self.shapes: list[tuple[int, ...]] = []
         self.arrays: list[Any] = []
         self.addresses: list[int] = []
+        self.rooms: list[int] = []  # the bytes from each torch tensor to the end of its storage
         self._holders: list[Any] = []
         self._read(operands)
         if _torch_types and is_watching():
@@ -47,9 +41,12 @@ class Signature:
             if kind in _torch_types:
                 shape, address = x.shape, x.data_ptr()
                 refused = x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled())
-                facts += x.dtype, x.stride(), x.device, refused, not address
+                facts += x.dtype, x.stride(), x.device, refused
+                storage = x.untyped_storage()
+                start = storage.data_ptr()
+                self.rooms.append(start and start + storage.nbytes() - address)
             elif kind is np.ndarray:
-                shape, address = x.shape, _numpy_address(x)
+                shape, address = x.shape, numpy_address(x)
                 facts += x.dtype, x.strides, x.flags.writeable
             elif kind is tuple or kind is list:
                 facts.append(len(x))
@@ -72,6 +69,11 @@ class Signature:
             self.shapes.append(shape)
             self.arrays.append(x)
             self.addresses.append(address)
+
+
+def is_plain_torch(array: Any) -> bool:
+    """Whether a Signature has measured its room."""
+    return type(array) in _torch_types
 
 
 def _plain_torch_types() -> tuple[type, ...]:
@@ -111,11 +113,14 @@ def allocator(wanted: Tensor, like: Tensor) -> Allocator:
         def with_torch(like: Tensor) -> tuple[Any, int]:
             try:
                 array = empty(shape, strides, dtype=torch_dtype, device=device)
+                address = array.data_ptr()
             except RuntimeError:
-                return general(like)  # which says what did not fit
+                address = 0
+            if not address:  # it did not fit, or one of torch's transforms made it
+                return general(like)
             if huge:
-                ask_for_huge_pages(array.data_ptr(), size)
-            return array, array.data_ptr()
+                ask_for_huge_pages(address, size)
+            return array, address
 
         return with_torch
 
@@ -124,6 +129,6 @@ def allocator(wanted: Tensor, like: Tensor) -> Allocator:
             array = np.empty(shape, NUMPY[dtype])
         except MemoryError:
             return general(like)
-        return array, _numpy_address(array)
+        return array, numpy_address(array)
 
     return with_numpy if isinstance(like.array, np.ndarray) else general

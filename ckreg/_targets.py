@@ -1,14 +1,12 @@
 """Where instances run, and which of those places this host has."""
 
-import ctypes
 import functools
-import importlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckreg._devices import cuda_driver, ordinal
-from ckreg._dlpack import rocm_library
+from ckreg._cards import Card, installed_card
 from ckreg._errors import ArgumentError
+from ckreg._forks import import_late
 
 _CPU_FEATURES = {
     "cpu-avx512bf16": ("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VBMI", "AVX512BF16"),
@@ -16,23 +14,30 @@ _CPU_FEATURES = {
     "cpu-avx2": ("AVX2", "FMA3", "F16C"),
     "cpu-generic": (),
 }
-_COMPUTE_CAPABILITY = (75, 76)  # CUdevice_attribute: major, minor
 
 
 class AmdCard(NamedTuple):
     instruction: str  # how the names of its matrix instructions start
     wave_size: int
     lds_bytes: int  # that one workgroup may use
+    fewest_multiprocessors: int  # compute units, or on RDNA pairs of them
     siblings: tuple[str, ...] = ()  # architectures that use the same instances
+    flushes: bool = False  # whether its 16-bit matrix instructions take subnormal values for zero
 
 
 _RDNA3 = ("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153")
 AMD_CARDS = {
-    "gfx90a": AmdCard("v_mfma", 64, 65_536),
-    "gfx942": AmdCard("v_mfma", 64, 65_536),
-    "gfx950": AmdCard("v_mfma", 64, 163_840),
-    "gfx1100": AmdCard("v_wmma", 32, 65_536, _RDNA3),
-    "gfx1201": AmdCard("v_wmma", 32, 65_536, ("gfx1200",)),
+    "gfx90a": AmdCard("v_mfma", 64, 65_536, 104, flushes=True),
+    "gfx942": AmdCard("v_mfma", 64, 65_536, 80),
+    "gfx950": AmdCard("v_mfma", 64, 163_840, 256),
+    "gfx1100": AmdCard("v_wmma", 32, 65_536, 1, _RDNA3),
+    "gfx1201": AmdCard("v_wmma", 32, 65_536, 14, ("gfx1200",)),
+}
+# The multiprocessors of an H20 and of an A2, and the shared memory of sm_90 and of sm_86.
+_LEAST_CARDS = {
+    "sm_90a": Card(78, 232_448),
+    "sm_80": Card(10, 101_376),
+    **{name: Card(card.fewest_multiprocessors, card.lds_bytes) for name, card in AMD_CARDS.items()},
 }
 _GENERATIONS = {arch: name for name, card in AMD_CARDS.items() for arch in (name, *card.siblings)}
 
@@ -75,31 +80,25 @@ TARGETS = {
 def host_targets(device: str) -> tuple[str, ...]:
     """The targets that a device of this host runs, the most specific first."""
     if device == "cpu":
-        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+        features = import_late("numpy._core._multiarray_umath").__cpu_features__
         return tuple(name for name, needs in _CPU_FEATURES.items() if all(map(features.get, needs)))
-    if rocm_library():
-        generation = _GENERATIONS.get(amd_architecture(device))
+    if (card := installed_card(device)) is None:
+        return ()
+    if card.architecture:
+        generation = _GENERATIONS.get(architecture(card.architecture))
         return (generation,) if generation else ()
-    capability = _compute_capability(ordinal(device))
-    if capability == (9, 0):
+    if card.capability == (9, 0):
         return ("sm_90a", "sm_80")
-    return ("sm_80",) if capability >= (8, 0) else ()
+    return ("sm_80",) if card.capability >= (8, 0) else ()
+
+
+def card_for(target: Target, device: str) -> Card:
+    """The card at `device` if it runs the target, or else the least of those that do."""
+    card = installed_card(device)
+    return card if card and target.name in host_targets(device) else _LEAST_CARDS[target.name]
 
 
 def amd_architecture(device: str) -> str:
     """That of a card which a ROCm build of torch sees, or "" if it sees none there."""
-    cuda, index = importlib.import_module("torch").cuda, ordinal(device)
-    if not cuda.is_available() or index >= cuda.device_count():
-        return ""
-    return architecture(cuda.get_device_properties(index).gcnArchName)
-
-
-def _compute_capability(index: int) -> tuple[int, ...]:
-    driver = cuda_driver()
-    values = []
-    for attribute in _COMPUTE_CAPABILITY:
-        value = ctypes.c_int()
-        if driver is None or driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, index):
-            return ()
-        values.append(value.value)
-    return tuple(values)
+    card = installed_card(device)
+    return architecture(card.architecture) if card else ""

@@ -1,6 +1,8 @@
 """One view of NumPy arrays, torch tensors and anything else with DLPack."""
 
+import ctypes
 import math
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, Self
@@ -13,6 +15,8 @@ from ckreg import _dlpack
 from ckreg._autograd import refuse_gradients
 from ckreg._dtypes import ITEMSIZE, NUMPY, numpy_name
 from ckreg._errors import ArgumentError, ArgumentTypeError
+
+_word_at = ctypes.c_size_t.from_address
 
 
 class Tensor(msgspec.Struct, frozen=True, eq=False):
@@ -29,6 +33,7 @@ class Tensor(msgspec.Struct, frozen=True, eq=False):
     # What keeps `address` valid when `array` does not: a DLPack capsule, the storage that a torch
     # tensor had, or the stand-in for NumPy elements that are byte-swapped or split across words.
     holder: Any = None
+    seen: Any = None  # the array's `_whereabouts` when it was viewed
 
     @classmethod
     def contiguous(cls, name: str, dtype: str, shape: Sequence[int], device: str) -> Self:
@@ -53,6 +58,13 @@ class Tensor(msgspec.Struct, frozen=True, eq=False):
     def staged(self) -> bool:
         """Whether kernels see a stand-in, which is copied at each launch."""
         return isinstance(self.holder, np.ndarray)
+
+    def check_unmoved(self) -> None:
+        if self.seen and _whereabouts(self.name, self.array) != self.seen:
+            raise ArgumentError(
+                f"{self.name} has moved, or changed its shape, strides or dtype, since it was "
+                "bound; make the argument and its plan again"
+            )
 
     def span(self) -> tuple[int, int]:
         """The first byte that a tensor with elements touches, and the one after its last."""
@@ -82,6 +94,7 @@ class Tensor(msgspec.Struct, frozen=True, eq=False):
         """A NumPy view of a tensor on the host, or a copy of one on a GPU."""
         if self.array is None:
             raise ArgumentError(f"{self.name} is only a description: it has no buffer")
+        self.check_unmoved()
         if self.device == "cpu":
             return self.as_host_memory()
         from ckreg._devices import copy_to_host
@@ -112,6 +125,25 @@ def is_torch(array: Any) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def numpy_address(array: Any) -> int:
+    """PyArray_DATA, which NumPy's ABI puts first. `array.ctypes.data` takes six times as long."""
+    return _word_at(id(array) + object.__basicsize__).value
+
+
+def _whereabouts(name: str, array: Any) -> tuple[Any, ...]:
+    """All that an array's library lets a program change in place, but its values."""
+    if isinstance(array, np.ndarray):
+        return numpy_address(array), array.shape, array.strides, array.dtype
+    if is_torch(array):
+        room = array.untyped_storage().nbytes()
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, room, array.is_neg()
+    return _of_export(_dlpack.read(name, array))
+
+
+def _of_export(fields: dict[str, Any]) -> tuple[Any, ...]:
+    return fields["address"], fields["shape"], fields["strides"], fields["dtype"]
+
+
 def view(name: str, array: Any) -> Tensor:
     """Describe `array` without copying it. Errors call it `name`."""
     if isinstance(array, np.ndarray):
@@ -120,8 +152,9 @@ def view(name: str, array: Any) -> Tensor:
         tensor = _view_torch(name, array)
     elif isinstance(array, Tensor):
         tensor = msgspec.structs.replace(array, name=name)
-    elif hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):  # not a JAX tracer
-        tensor = Tensor(name, array=array, **_dlpack.read(name, array))
+    elif _exports(array):
+        fields = _dlpack.read(name, array)
+        tensor = Tensor(name, array=array, seen=_of_export(fields), **fields)
     else:
         raise ArgumentTypeError(
             f"{name} is a {type(array).__name__}; "
@@ -134,6 +167,12 @@ def view(name: str, array: Any) -> Tensor:
     return tensor
 
 
+def _exports(array: Any) -> bool:
+    """A JAX tracer has half of the protocol, and torch.fx's proxy has every attribute there is."""
+    names = "__dlpack__", "__dlpack_device__"
+    return all(hasattr(array, name) for name in names) and not hasattr(array, "__no_such_name__")
+
+
 def _view_numpy(name: str, array: NDArray[Any]) -> Tensor:
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise ArgumentTypeError(f"{name} is a masked array; pass {name}.filled(...) instead")
@@ -143,11 +182,12 @@ def _view_numpy(name: str, array: NDArray[Any]) -> Tensor:
         return Tensor(name, str(array.dtype), array.shape, ())
     flags = array.flags
     stand_in = None if flags.aligned and array.dtype.isnative else array.astype(native)
-    seen = array if stand_in is None else stand_in
-    strides = tuple(stride // seen.itemsize for stride in seen.strides)
-    address = seen.ctypes.data if seen.size else 0
+    used = array if stand_in is None else stand_in
+    strides = tuple(stride // used.itemsize for stride in used.strides)
+    address = numpy_address(used) if used.size else 0
+    seen = _whereabouts(name, array)
     return Tensor(
-        name, dtype, seen.shape, strides, "cpu", address, array, flags.writeable, stand_in
+        name, dtype, used.shape, strides, "cpu", address, array, flags.writeable, stand_in, seen
     )
 
 
@@ -160,14 +200,27 @@ def _view_torch(name: str, array: Any) -> Tensor:
     if array.is_neg():
         raise ArgumentError(f"{name} is lazily negated; pass {name}.resolve_neg()")
     refuse_gradients([name], [array])
+    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ArgumentTypeError(
+            f"{name} is a {type(array).__name__}, which has no memory that ckreg can read"
+        )
     try:
-        address, storage = array.data_ptr(), array.untyped_storage()
+        seen, storage = _whereabouts(name, array), array.untyped_storage()
     except RuntimeError:
-        address, storage = 0, None
-    if not address and array.numel():
-        raise ArgumentTypeError(f"{name} has no memory of its own, as under torch.vmap or tracing")
-    dtype = str(array.dtype).removeprefix("torch.")
+        raise _without_memory(name) from None
+    address, shape, strides, dtype, room, _ = seen
+    dtype = str(dtype).removeprefix("torch.")
     device = "cpu" if array.is_cpu else str(array.device)
-    return Tensor(
-        name, dtype, tuple(array.shape), array.stride(), device, address, array, holder=storage
-    )
+    if all(shape):
+        last = sum(map(operator.mul, shape, strides)) - sum(strides)
+        if (needed := (array.storage_offset() + last + 1) * array.itemsize) > room:
+            raise ArgumentError(
+                f"{name} reaches byte {needed} of its storage, which has been resized to {room}"
+            )
+        if address == array.storage_offset() * array.itemsize or not address:
+            raise _without_memory(name)
+    return Tensor(name, dtype, tuple(shape), strides, device, address, array, True, storage, seen)
+
+
+def _without_memory(name: str) -> ArgumentTypeError:
+    return ArgumentTypeError(f"{name} has no memory of its own, as under torch.vmap or tracing")

@@ -13,7 +13,7 @@ from ckreg._errors import PluginError
 
 class Expected:
     """An element is right when it is the rounding, to its dtype, of some value within the error
-    bound of the reference. Integers must be exact, and NaN is never right."""
+    bound of the reference. Integers must be exact, and only a NaN matches a NaN."""
 
     def __init__(self, argument: Argument) -> None:
         """Reads the inputs, so make it before a launch that writes over a D."""
@@ -37,6 +37,9 @@ class Expected:
             values = output.astype(low.dtype, copy=False)
             right = (low <= values) & (values <= high)
             if not right.all():
+                right |= np.isnan(reference) & np.isnan(values)
+                right |= values == reference  # an infinity has no bound
+            if not right.all():
                 at = np.unravel_index(np.argmin(right), output.shape)
                 return (
                     f"{tensor.name}{list(map(int, at))} is {float(values[at]):.7g}, not "
@@ -57,7 +60,7 @@ def _range(reference: NDArray[Any], bound: Any, dtype: str) -> tuple[NDArray[Any
     if NUMPY[dtype].kind == "i":
         return reference, reference
     compared = np.float32 if dtype in HALVES else NUMPY[dtype]  # NumPy compares halves slowly
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         low, high = (
             np.asarray(edge).astype(NUMPY[dtype]).astype(compared, copy=False)
             for edge in (reference - bound, reference + bound)

@@ -4,6 +4,7 @@ the families' tests. They need the plugin stand_ins.py, and test_amd_kernels.py 
 import dataclasses
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_equal, assert_right, bfloat16, factory, on, supporting, whole, wide
@@ -11,7 +12,7 @@ from support import assert_equal, assert_right, bfloat16, factory, on, supportin
 import ckreg
 from ckreg import Storage
 from ckreg._samples import samples
-from ckreg.cores import _triton_launch, _triton_variant
+from ckreg.cores import _gemm, _triton_launch, _triton_variant
 from ckreg.problems import ContractionProblem as Contraction
 from ckreg.problems import Dtypes, Operand
 from ckreg.problems import GroupedGemmFixedNKProblem as FixedNK
@@ -168,29 +169,71 @@ def test_a_plan_reads_and_checks_host_offsets_at_each_launch():
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
-@pytest.mark.parametrize("ends", [[3, 3, 7], [5, 3, 8], [-1, 4, 9], [2**31 - 1, -(2**31), 3]])
-class TestOffsetsOnTheDeviceAreClamped:
+class TestOffsetsOnTheDevice:
+    INVALID = [5, 3, 8], [-1, 4, 8], [2, 4, 9], [2**31 - 1, -(2**31), 3], [*[1] * 69, 0]
+
     def run(self, a, b, ends, dtype, **options):
-        offsets = np.zeros(6, dtype)[::2]
+        offsets = np.zeros(2 * len(ends), dtype)[::2]
         argument = ckreg.GroupedGemmFixedNK(a, b, offsets, **options).allocated()
-        (instance,) = supporting(argument)
+        instance = supporting(argument)[0]
         # The interpreter's device is the host, so the kernel can be given their address.
         vars(instance.implementation.gemm(argument))["family_words"] = offsets.itemsize, 2, False
         plan = instance.plan(argument)
         offsets[...] = ends
-        clamped = np.maximum.accumulate(np.clip(ends, 0, 8))
-        return plan(), list(map(slice, [0, *clamped], clamped))
+        return plan()
 
-    def test_along_m(self, ends, dtype):
-        a, b, frame = whole((8, 3)), whole((3, 3, 3)), np.full((72, 3), np.nan, np.float16)
-        _, spans = self.run(a, b, ends, dtype, out=frame[32:40])
-        expected = np.zeros((8, 3))
-        for w, span in zip(wide(b), spans, strict=True):
-            expected[span] = wide(a)[span] @ w
-        assert_equal(frame[32:40], expected)
-        assert np.isnan(np.delete(frame, np.s_[32:40], axis=0)).all()
+    def test_valid(self, dtype):
+        a, b = wide(whole((8, 3))), wide(whole((3, 3, 3)))
+        assert_equal(self.run(a, b, [3, 3, 7], dtype), [*a[:3] @ b[0], *a[3:7] @ b[2], [0] * 3])
+        sums = [a[:3].T @ a[:3], np.zeros((3, 3)), a[3:7].T @ a[3:7]]
+        assert_equal(self.run(a.T, a, [3, 3, 7], dtype), sums)
 
-    def test_along_k(self, ends, dtype):
-        a, b = whole((3, 8)), whole((8, 3))
-        e, spans = self.run(a, b, ends, dtype)
-        assert_equal(e, np.stack([wide(a)[:, span] @ wide(b)[span] for span in spans]))
+    @pytest.mark.parametrize("ends", INVALID)
+    def test_invalid_along_m(self, ends, dtype):
+        a, b, frame = whole((8, 3)), whole((len(ends), 3, 3)), np.zeros((72, 3), np.float16)
+        self.run(a, b, ends, dtype, out=frame[32:40], k_batch=1 + (dtype == np.int64))
+        assert np.isnan(frame[32:40]).all()
+        assert not np.delete(frame, np.s_[32:40], axis=0).any()
+
+    def test_invalid_along_k(self, dtype):
+        assert np.isnan(self.run(whole((3, 8)), whole((8, 3)), [5, 3, 8], dtype)).all()
+
+    def test_invalid_with_integers(self, dtype):
+        e = self.run(whole((8, 3), np.int8), whole((3, 3, 3), np.int8), [5, 3, 8], dtype)
+        assert (e == -(2**31)).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.parametrize("k_batch", [1, 2])
+def test_subnormal_values_count_where_the_matrix_instructions_flush(monkeypatch, dtype, k_batch):
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot, limits = InterpreterBuilder.create_dot, ml_dtypes.finfo(dtype)
+
+    def flushed(x):
+        if x.data.itemsize != 2:
+            return x
+        normal = abs(x.data.view(dtype)) >= limits.smallest_normal
+        return TensorHandle(np.where(normal, x.data, np.zeros_like(x.data)), x.dtype)
+
+    monkeypatch.setattr(
+        InterpreterBuilder,
+        "create_dot",
+        lambda self, a, b, *rest: dot(self, flushed(a), flushed(b), *rest),
+    )
+    small = (wide(whole((8, 136))) * float(limits.smallest_subnormal)).astype(dtype)
+    large = (whole((136, 8)) * 1024).astype(dtype)
+    for a, b in (small, large), (large.T, small.T):
+        argument = ckreg.GroupedGemm([a], [b], out_dtype="float32", k_batch=k_batch)
+        (instance,) = (each for each in supporting(argument) if each.target.name == "gfx90a")
+        assert_equal(instance.launch(argument)[0], wide(a) @ wide(b))
+
+
+def test_only_an_integer_result_wraps(monkeypatch, device):
+    monkeypatch.setattr(_gemm, "EXACT_DEPTH", 32)  # the interpreter is too slow for the real one
+    a, d = np.full((2, 64), -128, np.int8), np.full(1, 2**31 - 1, np.int32)
+    options = {"ds": [[on(device, d)]], "epilogue": ["add"]}
+    for k, dtype in itertools.product([32, 64], ["float64", "int32"]):
+        x = on(device, a[:, :k])
+        (e,) = ckreg.grouped_gemm([x], [x.T], out_dtype=dtype, **options)
+        assert_equal(e, np.full((2, 2), k * 2**14 + 2**31 - 1).astype(dtype))

@@ -8,6 +8,7 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("OMP_NUM_THREADS", str(max(2, (os.cpu_count() or 1) // int(workers))))
 for setting in "CKREG_CATALOG", "CKREG_PLUGINS", "CKREG_STRICT":
     os.environ.pop(setting, None)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _cache = tempfile.TemporaryDirectory(prefix="ckreg-tests-")  # never the user's tuned choices
 os.environ["CKREG_CACHE_DIR"] = _cache.name
 
@@ -44,6 +45,14 @@ def device(request):
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch", reason="needs torch")
+
+
+@pytest.fixture
+def jax(request):
+    jax = pytest.importorskip("jax")
+    if request.node.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs JAX with a GPU")
+    return jax
 
 
 @pytest.fixture

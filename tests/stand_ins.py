@@ -44,6 +44,11 @@ def stand_ins(instances, device):
             # Or every worker would begin with the check before each first launch.
             changed = {"implementation": family, "run_on_hardware": True}
             key = instance.family, instance.params
+            # gfx90a multiplies 16-bit operands in its own way, which its catch-alls stand for.
+            if target.name == "gfx90a":
+                if instance.params.takes != "all":
+                    continue
+                key += ("flushes",)
             configurations.setdefault(key, dataclasses.replace(instance, **changed))
     return list(configurations.values())
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ckreg
+from ckreg import _cards, _dlpack, _targets
 from ckreg._trial import Trial
 
 ROOT = Path(__file__).parents[1]
@@ -91,6 +92,39 @@ def assert_equal(array, expected):
     assert values.shape == np.shape(expected), f"shape {values.shape}, not {np.shape(expected)}"
     wrong = np.argwhere(values != expected)
     assert not len(wrong), f"{len(wrong)} wrong, first {values[*wrong[0]]} at {wrong[0].tolist()}"
+
+
+def only(result):
+    return result[0] if isinstance(result, list) else result
+
+
+def captured(torch, launch):
+    """A graph of the launch, and the result that a replay writes."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # torch.cuda.graph would also collect garbage, which is slow
+        graph.capture_begin()
+        try:
+            result = only(launch())
+        finally:
+            graph.capture_end()
+    return graph, result
+
+
+def forget_cards():
+    for cached in _cards.installed_card, _cards.driver_version, _targets.host_targets:
+        cached.cache_clear()
+
+
+def altered(array, flags=0, major=1, **fields):
+    """NumPy's DLPack capsule of the array, saying something else."""
+    capsule = array.__dlpack__(max_version=(1, 0))
+    address = _dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+    managed = _dlpack._Versioned.from_address(address)
+    managed.flags, managed.version[0] = flags, major
+    for name, value in fields.items():
+        setattr(managed.tensor, name, value)
+    return capsule
 
 
 def fast_gelu(x):

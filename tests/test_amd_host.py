@@ -7,10 +7,10 @@ import types
 
 import numpy as np
 import pytest
-from support import ROOT, assert_equal, factory, whole, wide
+from support import ROOT, altered, assert_equal, factory, forget_cards, whole, wide
 
 import ckreg
-from ckreg import Storage, _devices, _dlpack, _first_launch, _targets
+from ckreg import Storage, _cards, _devices, _dlpack, _first_launch, _targets
 from ckreg.problems import ContractionProblem, Dtypes, GroupedGemmFixedNKProblem, GroupedGemmProblem
 
 CDNA, RDNA = ["gfx90a", "gfx942", "gfx950"], ["gfx1100", "gfx1201"]
@@ -24,15 +24,17 @@ def rocm(monkeypatch):
         cuda = types.SimpleNamespace(
             is_available=lambda: bool(names),
             device_count=lambda: len(names),
-            get_device_properties=lambda index: types.SimpleNamespace(gcnArchName=names[index]),
+            get_device_properties=lambda index: types.SimpleNamespace(
+                gcnArchName=names[index], multi_processor_count=60, shared_memory_per_block=65_536
+            ),
         )
         monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, Tensor=()))
-        for module in _targets, _dlpack:
+        for module in _cards, _dlpack:
             monkeypatch.setattr(module, "rocm_library", lambda: "libtorch_hip.so")
-        _targets.host_targets.cache_clear()
+        forget_cards()
 
     yield install
-    _targets.host_targets.cache_clear()
+    forget_cards()
 
 
 @pytest.mark.parametrize(
@@ -60,10 +62,12 @@ def test_a_rocm_build_is_known_without_importing_it(write):
     subprocess.run([sys.executable, "-c", code + "assert d.rocm_library()"], check=True, cwd=ROOT)
 
 
-def test_an_nvidia_card_gets_no_amd_instance(monkeypatch):
-    monkeypatch.setattr(_targets, "rocm_library", lambda: None)
-    monkeypatch.setattr(_targets, "_compute_capability", lambda index: (9, 0))
-    assert _targets.host_targets.__wrapped__("cuda:0") == ("sm_90a", "sm_80")
+def test_the_ranking_sees_the_compute_units_of_the_card(rocm):
+    argument = GroupedGemmProblem(dtype="float16", m=128, n=128 * 80, k=4096).describe("cuda")
+    target, tile = ckreg.Target.named("gfx942"), (128, 128, 64)
+    one_wave = ckreg.estimate_seconds(argument, target, tile)  # on the least card, which has 80
+    rocm("gfx942")
+    assert ckreg.estimate_seconds(argument, target, tile) > 1.5 * one_wave
 
 
 class OnCard:
@@ -77,7 +81,7 @@ class OnCard:
 
     def __dlpack__(self, max_version, stream):
         self.stream = stream
-        return np.ones(3).__dlpack__(max_version=max_version)
+        return altered(np.ones(3), device_type=self.kind)
 
 
 def test_dlpack_arrays_must_be_for_the_build_of_torch(rocm, monkeypatch):
@@ -120,15 +124,15 @@ def test_compile_names_the_targets_that_it_takes(cli):
 
 
 @pytest.mark.parametrize("target", CDNA + RDNA)
-def test_each_family_has_three_instances_and_a_catch_all(target):
+def test_each_family_has_several_instances_and_a_catch_all(target):
     problems = [
         GroupedGemmProblem(dtype="float16", m=64, n=64, k=64),
         GroupedGemmFixedNKProblem(dtype="float16", m=[5, 7], n=64, k=64),
         ContractionProblem(dtype="float16", spec="mk,kn", sizes=dict.fromkeys("mnk", 64)),
     ]
-    for problem in problems[target in RDNA :]:
+    for problem in problems:
         instances = factory().resolve(problem, target)
-        assert len(instances) >= 3
+        assert len(instances) >= (2 if target in RDNA and problem is problems[0] else 3)
         assert not any(instance.run_on_hardware for instance in instances)
         problem.dtype, problem.storage = "float64", {"a": Storage(flip=(0,), step=3)}
         assert factory().resolve(problem, target)

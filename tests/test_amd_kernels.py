@@ -41,12 +41,7 @@ PROBLEMS = {
         epilogue: [add]
     """,
 }
-PLACES = [
-    (family, target)
-    for family in PROBLEMS
-    for target, card in AMD_CARDS.items()
-    if family != "xdl_grouped" or card.instruction == "v_mfma"
-]
+PLACES = [(family, target) for family in PROBLEMS for target in AMD_CARDS]
 # From AMD's instruction set manuals, and not from the table under test.
 INSTRUCTIONS = {"gfx9": "v_mfma_f32_", "gfx1": "v_wmma_f32_16x16x16_"}
 LDS_BYTES = dict.fromkeys(AMD_CARDS, 64 * 1024) | {"gfx950": 160 * 1024}
@@ -80,6 +75,8 @@ def test_matrix_instructions_without_spills_and_within_the_lds(cli, write, famil
     ]
     assert sorted(report["id"] for report in reports) == sorted(listed)
     half = "bf16" if "bfloat16" in PROBLEMS[family] else "(?<!b)f16"
+    if target == "gfx90a" and half != "bf16":  # its float16 instructions flush subnormal values
+        half = "f32$"
     for report in reports:
         assert re.match(rf"{INSTRUCTIONS[target[:4]]}\w*{half}", report["instruction"]), report
         assert report["spills"] == 0, report

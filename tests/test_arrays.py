@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import assert_equal, bfloat16, factory, on, poisoned, whole, wide
+from support import altered, assert_equal, bfloat16, factory, on, poisoned, whole, wide
 
 import ckreg
 
@@ -76,6 +76,56 @@ def test_dlpack_says_when_an_array_is_read_only():
         matmul(A, B, out=Foreign(np.broadcast_to(A @ B, (5, 3))))
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"flags": 2}, "exports a copy"),
+        ({"lanes": 4}, "4 lanes"),
+        ({"major": 2}, "DLPack version 2"),
+        ({"data": 0}, "null address"),
+        ({"device_type": 2}, "another device"),
+    ],
+)
+def test_a_capsule_that_is_not_the_arrays_own_scalars(change, message):
+    class Odd(Foreign):
+        def __dlpack__(self, **options):
+            return altered(self.array, **change)
+
+    out = poisoned((5, 3), np.float32)
+    for a, e in (Odd(A), out), (A, Odd(out)):
+        with pytest.raises(ckreg.ArgumentError, match=message):
+            matmul(a, B, out=e)
+    assert np.isnan(out).all()
+
+
+def test_a_capsule_that_another_consumer_has_taken():
+    class Stale(Foreign):
+        def __dlpack__(self, capsule=A.__dlpack__(), **options):  # noqa: B008
+            return capsule
+
+    np.from_dlpack(Stale(A))
+    with pytest.raises(ckreg.ArgumentTypeError, match="used_dltensor"):
+        matmul(Stale(A), B)
+
+
+def test_jax_arrays_are_never_changed(jax):
+    a, b = (jax.device_put(x, jax.devices("cpu")[0]) for x in (A, B))
+    out = a @ b * 0
+    with pytest.raises(ckreg.ArgumentError, match="out is read-only"):
+        matmul(a, b, out=out)
+    assert not out.any()
+
+    weights = B.copy()
+    plan = factory().plan(ckreg.Contraction("mk,kn", a, weights))
+    first = plan()
+    weights *= 2
+    assert_equal(np.asarray(plan()), 2 * A @ B)
+    assert_equal(np.asarray(first), A @ B)
+    a.delete()
+    with pytest.raises(ckreg.ArgumentError, match="a cannot be exported"):
+        matmul(a, b)
+
+
 def test_half_of_the_protocol_is_not_enough():
     tracer = type("Tracer", (), {"__dlpack__": Foreign.__dlpack__})()
     with pytest.raises(ckreg.ArgumentTypeError, match="a is a Tracer; expected"):
@@ -138,6 +188,43 @@ def test_a_trace_would_not_record_the_call(torch):
         torch.jit.trace(matmul, (a, b))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"pre_dispatch": True}, {"tracing_mode": "fake", "_allow_non_fake_inputs": True}],
+)
+def test_nor_would_make_fx(torch, options):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    a, b = torch.tensor(A), torch.tensor(B)
+    plan = factory().plan(ckreg.Contraction("mk,kn", a, b))
+    matmul(a, b)
+    for call in (
+        lambda x: matmul(x, b),
+        lambda x: matmul(a, b) + x.sum(),
+        lambda x: plan() + x.sum(),
+    ):
+        with pytest.raises(ckreg.ArgumentError, match=r"use ckreg\.torch"):
+            make_fx(call, **options)(a)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_other_tools_of_torch_get_the_product_or_a_refusal(torch):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    a, b = torch.tensor(A), torch.tensor(B)
+    matmul(a, b)
+    with FlopCounterMode(display=False):
+        assert_equal(matmul(a, b), A @ B)
+    compiled = torch.compile(lambda x: matmul(x + 1, b) * 2, backend="aot_eager")
+    for x in a, -a:
+        assert_equal(compiled(x), 2 * (wide(x) + 1) @ B)
+    for transform in torch.func.grad, torch.func.functionalize:
+        with pytest.raises(ckreg.ArgumentError, match="no memory"):
+            transform(lambda x: (matmul(a, b) * x.sum()).sum())(a)
+    with pytest.raises(ckreg.ArgumentTypeError, match="Proxy"):
+        torch.fx.symbolic_trace(lambda x: matmul(x, b))
+
+
 @each_call
 def test_a_gradient_is_never_lost_in_silence(torch, device, call):
     a, b = (torch.as_tensor(on(device, x)) for x in (A, B))
@@ -181,12 +268,3 @@ def test_a_backward_pass_sees_that_out_was_written(torch, planned):
         assert (plan() if planned else matmul(a, b, out=out)) is out
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
-
-
-def test_a_plan_keeps_the_memory_that_it_was_made_for(torch):
-    a, b = torch.tensor(A), torch.tensor(B)
-    plan = factory().plan(ckreg.Contraction("mk,kn", a, b))
-    a.data = torch.zeros(1)
-    reused = [torch.full((5, 8), np.nan) for _ in range(20)]
-    assert_equal(plan(), A @ B)
-    assert all(tensor.isnan().all() for tensor in reused)

@@ -15,7 +15,9 @@ from support import assert_equal, on, poisoned, whole, wide
 
 import ckreg
 from ckreg import _api, _calls
-from ckreg.cores import NativeFamily
+from ckreg._launch import Launch
+from ckreg._memo import Memo
+from ckreg.cores import NativeFamily, _family
 
 ENDS = [3, 3, 11, 16]
 
@@ -191,6 +193,29 @@ def test_new_row_counts_are_seldom_ranked(device, steps):
     assert steps["ranked"] == steps["described"] == 8
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_choice_does_not_depend_on_earlier_calls(device, monkeypatch, seed):
+    chosen, run, random = [], Launch.__call__, np.random.default_rng(seed)
+    launch = ckreg.Instance.launch
+    monkeypatch.setattr(Launch, "__call__", lambda s, c: chosen.append(s.instance) or run(s, c))
+    monkeypatch.setattr(ckreg.Instance, "launch", lambda s, a: chosen.append(s) or launch(s, a))
+    x, w = on(device, whole((700, 64))), on(device, whole((4, 64, 40 + 8 * seed)))
+    for rows in random.permutation(np.arange(2, 700, 3 + seed)).tolist():
+        parts = [
+            x[start:end]
+            for start, end in itertools.pairwise([0, *sorted(random.integers(0, rows, 3)), rows])
+        ]
+        for call, describe, operands in [
+            (ckreg.grouped_gemm_fixed_nk, ckreg.GroupedGemmFixedNK, (x[:rows], w, [0, 1, 1, rows])),
+            (ckreg.grouped_gemm, ckreg.GroupedGemm, (parts, list(w))),
+            (ckreg.contract, ckreg.Contraction, ("mk,kn", x[:rows], w[0])),
+        ]:
+            call(*operands)
+            with monkeypatch.context() as afresh:
+                afresh.setattr(_family, "_estimates", Memo(100))
+                assert chosen[-1] is ckreg.default_factory().select(describe(*operands)), rows
+
+
 @pytest.mark.parametrize("k_batch", [1, 2])
 def test_new_row_counts_keep_every_check(device, steps, k_batch):
     (x, w), d = layer(device, rows=256), on(device, whole((256, 64), seed=1))
@@ -301,6 +326,8 @@ def test_a_third_party_is_remembered_and_asked_about_each_address(steps):
     registry = ckreg.default_factory().registry
     registry.register(Plugin, "wide")
     try:
+        call(16)
+        call(0)
         call(0)
         steps.clear()
         call(0)
@@ -309,7 +336,7 @@ def test_a_third_party_is_remembered_and_asked_about_each_address(steps):
     finally:
         registry.unregister("wide")
     call(0)
-    assert launched == [0, 0]
+    assert launched == [0, 0, 0]
 
 
 @pytest.mark.gpu

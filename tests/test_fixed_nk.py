@@ -178,11 +178,10 @@ def test_unused_rows_and_the_weights_of_empty_groups_do_not_leak(device, offsets
     [([5, 3, 8], 1), ([-1, 4, 8], 0), ([2, 4, 9], 2), ([2**31 - 1, -(2**31), 3], 0)],
 )
 def test_offsets_that_go_bad_after_planning_stay_in_bounds(device, bad, entry):
-    """The host refuses them. A device cannot, so it clamps them."""
+    """The host refuses them. A device cannot, so it makes every element a NaN."""
     a, b = whole((8, 16)), whole((3, 16, 8))
     offsets, frame = on(device, np.array([2, 4, 8], np.int32)), on(device, poisoned((72, 8)))
     argument = ckreg.GroupedGemmFixedNK(on(device, a), on(device, b), offsets, out=frame[32:40])
-    clamped = np.maximum.accumulate(np.clip(bad, 0, 8))
 
     @for_each_instance(argument)
     def _(instance):
@@ -195,7 +194,8 @@ def test_offsets_that_go_bad_after_planning_stay_in_bounds(device, bad, entry):
                 plan()
             assert np.isnan(frame).all()
         else:
-            assert_equal(plan(), expert_layer(a, b, clamped))
+            frame[32:40] = 0
+            assert np.isnan(wide(plan())).all()
         assert np.isnan(wide(frame[:32])).all()
         assert np.isnan(wide(frame[40:])).all()
 

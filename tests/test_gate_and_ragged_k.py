@@ -141,7 +141,6 @@ class TestRaggedK:
         dy, x = whole((8, 16)), whole((8, 24))
         offsets = on(device, np.array([2, 4, 8], np.int32))
         argument = ckreg.GroupedGemmFixedNK(on(device, dy).T, on(device, x), offsets)
-        clamped = np.maximum.accumulate(np.clip(bad, 0, 8))
 
         @for_each_instance(argument)
         def _(instance):
@@ -152,7 +151,7 @@ class TestRaggedK:
                 with pytest.raises(ckreg.ArgumentError, match="offsets"):
                     plan()
             else:
-                assert_equal(plan(), cut_along_k(dy.T, x, clamped))
+                assert np.isnan(wide(plan())).all()
 
     def test_calls_that_differ_in_one_size(self, device):
         for m, k in (40, 40), (39, 39), (39, 40), (40, 39):

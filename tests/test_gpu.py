@@ -1,10 +1,8 @@
 """Streams, graphs and other libraries' arrays."""
 
-import os
-
 import numpy as np
 import pytest
-from support import assert_equal, for_each_instance, on, whole, wide
+from support import assert_equal, captured, for_each_instance, on, only, whole, wide
 
 import ckreg
 
@@ -24,23 +22,6 @@ def product(kind, a, b, **options):
     if kind == "contraction":
         return ckreg.Contraction("mk,kn->mn", a, b, **options)
     return ckreg.GroupedGemmFixedNK(a, b[None], [len(a)], **options)
-
-
-def only(result):
-    return result[0] if isinstance(result, list) else result
-
-
-def captured(torch, launch):
-    """A graph of the launch, and the result that a replay writes."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # torch.cuda.graph would also collect garbage, which is slow
-        graph.capture_begin()
-        try:
-            result = only(launch())
-        finally:
-            graph.capture_end()
-    return graph, result
 
 
 @pytest.mark.parametrize("k_batch", [1, 2])
@@ -83,7 +64,7 @@ def test_a_captured_graph_follows_new_offsets(torch, planned):
 
 def test_selection_does_not_read_device_offsets(torch):
     a, b = gpu(whole((16, 64))), gpu(whole((2, 64, 64)))
-    offsets = gpu(np.array([16, 16], np.int64))
+    offsets = gpu(np.array([9, 9], np.int64))
     ckreg.grouped_gemm_fixed_nk(a, b, offsets)
     graph, e = captured(torch, lambda: ckreg.grouped_gemm_fixed_nk(a[:9], b, offsets))
     graph.replay()
@@ -147,13 +128,8 @@ def test_cupy_arrays_with_negative_strides_on_cupys_stream():
             assert_equal(e.get(), wide(a[rows]) @ wide(b))
 
 
-def test_jax_arrays(torch):
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = pytest.importorskip("jax")
-    if jax.default_backend() != "gpu":
-        pytest.skip("needs JAX with a GPU")
+def test_jax_arrays(jax):
     a, b = whole((24, 64)), whole((64, 32))
     e = ckreg.contract("mk,kn->mn", jax.numpy.asarray(a), jax.numpy.asarray(b))
-    torch.cuda.synchronize()
     assert isinstance(e, jax.Array)
     assert_equal(np.asarray(e), wide(a) @ wide(b))

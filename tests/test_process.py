@@ -38,6 +38,25 @@ def test_a_launch_releases_the_gil():
     assert seen[0] < 5000
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("planned", [False, True])
+def test_torchs_count_of_threads_holds_in_every_thread(torch, monkeypatch, planned):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    run_alone(f"""
+import os, threading, torch
+torch.set_num_threads(1)
+a, started = whole((512, 512), np.float32), []
+plan = factory().plan(ckreg.Contraction("mk,kn", a, a))
+def work():
+    before = set(os.listdir("/proc/self/task"))
+    plan() if {planned} else ckreg.contract("mk,kn", a, a)
+    started.append(set(os.listdir("/proc/self/task")) - before)
+(thread := threading.Thread(target=work)).start()
+thread.join()
+assert started == [set()], started
+""")
+
+
 def test_the_weights_of_an_empty_expert_are_not_read():
     run_alone("""
 import ctypes, mmap

@@ -6,13 +6,15 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ckreg._cards import Card
 from ckreg._dtypes import FLOATS, HALVES, ITEMSIZE
 from ckreg._family import Params
-from ckreg._targets import Target
+from ckreg._targets import Target, card_for
 from ckreg.cores import _cuda_cost, _tma
 from ckreg.cores._gemm import BATCH, Gemm, Integers, K, M, N, once_for_each
 
 _PARAMETER_WORDS = 120  # of ProblemParameter in runtime.h
+_RESERVED = 1024  # bytes of shared memory that CUDA takes for each block
 _CHUNKS = "must be contiguous in aligned runs of 16 bytes"
 _DTYPES = {"half": HALVES, "single": (*HALVES, "float32"), "all": (*FLOATS, "int8")}
 
@@ -31,16 +33,34 @@ class Gather(Params, frozen=True, tag_field="core", tag="gather"):
             return f"a must be {' or '.join(_DTYPES[self.dtypes])}, and it is {gemm.dtypes[0]}"
         return None
 
-    def arranged(self, gemm: Gemm) -> Gemm:
+    def memory_refusal(self, gemm: Gemm, card: Card) -> str | None:
+        """The other cores run only on Hopper, for whose shared memory they are compiled."""
+        if (needed := self.shared_bytes(gemm)) <= card.shared_bytes:
+            return None
+        return f"it needs {needed:,} bytes of shared memory, and a block gets {card.shared_bytes:,}"
+
+    def shared_bytes(self, gemm: Gemm) -> int:
+        """At most. See GatherMemory in gather_core.cuh."""
+        m, n, size = self.tile_m, self.tile_n, ITEMSIZE[gemm.dtypes[0]]
+        stages = self.stages * (max(m, 64) + n) * 128
+        sums, results = m * (n + 1) * max(size, 4), m * (n + 8) * size
+        return max(stages, sums, results) + 1536 + 16 * m + 24 * n
+
+    def arranged(self, gemm: Gemm, card: Card) -> Gemm:
         """The problem as this instance runs it."""
-        return _split(gemm, self._tiling(gemm))
+        return _split(gemm, self._tiling(gemm, card))
 
     def estimate(self, gemm: Gemm, target: Target) -> float:
-        return _cuda_cost.gather(self, gemm, self._tiling(gemm), target.name)
+        tiling = self._tiling(gemm, card_for(target, gemm.device))
+        return _cuda_cost.gather(self, gemm, tiling, target.name)
 
-    def _tiling(self, gemm: Gemm) -> _cuda_cost.Tiling:
+    def _tiling(self, gemm: Gemm, card: Card) -> _cuda_cost.Tiling:
         step = 128 // ITEMSIZE[gemm.dtypes[0]]
-        return _cuda_cost.Tiling(self.tile_m, self.tile_n, step, self.tile_m, 1, self.blocks)
+        fitting = (card.shared_bytes + _RESERVED) // (self.shared_bytes(gemm) + _RESERVED)
+        blocks = min(self.blocks, max(fitting, 1))
+        return _cuda_cost.Tiling(
+            self.tile_m, self.tile_n, step, self.tile_m, 1, blocks, card.multiprocessors
+        )
 
 
 class Tma(Params, frozen=True, tag_field="core", tag="tma"):
@@ -61,16 +81,18 @@ class Tma(Params, frozen=True, tag_field="core", tag="tma"):
             return _tma.said_of(gemm, 0, _tma.transposed(gemm, 0, M), "must be contiguous along K")
         return None
 
-    def arranged(self, gemm: Gemm) -> Gemm:
+    def arranged(self, gemm: Gemm, card: Card) -> Gemm:
         """The problem as this instance runs it."""
-        return _split(_tma.boxed(gemm), self._tiling(gemm))
+        return _split(_tma.boxed(gemm), self._tiling(gemm, card))
 
     def estimate(self, gemm: Gemm, target: Target) -> float:
-        return _cuda_cost.tma(self, gemm, self._tiling(gemm))
+        return _cuda_cost.tma(self, gemm, self._tiling(gemm, card_for(target, gemm.device)))
 
-    def _tiling(self, gemm: Gemm) -> _cuda_cost.Tiling:
+    def _tiling(self, gemm: Gemm, card: Card) -> _cuda_cost.Tiling:
         granule = 32 if gemm.ragged or len(gemm.extents) > 1 else min(self.tile_m, _tma.BOX)
-        return _cuda_cost.Tiling(self.tile_m, self.tile_n, 64, granule, self.cluster, self.blocks)
+        return _cuda_cost.Tiling(
+            self.tile_m, self.tile_n, 64, granule, self.cluster, self.blocks, card.multiprocessors
+        )
 
 
 class Panels(Tma, frozen=True, tag="panels"):
@@ -89,12 +111,12 @@ class Panels(Tma, frozen=True, tag="panels"):
             return f"K must be 1 to {most} for a panel to fit its buffer, and it is {k}"
         return None
 
-    def arranged(self, gemm: Gemm) -> Gemm:
-        _, *sizes = _cuda_cost.panels(gemm, self._tiling(gemm))
+    def arranged(self, gemm: Gemm, card: Card) -> Gemm:
+        _, *sizes = _cuda_cost.panels(gemm, self._tiling(gemm, card))
         return dataclasses.replace(gemm, family_words=tuple(map(int, sizes)))
 
     def estimate(self, gemm: Gemm, target: Target) -> float:
-        return _cuda_cost.panels(gemm, self._tiling(gemm))[0]
+        return _cuda_cost.panels(gemm, self._tiling(gemm, card_for(target, gemm.device)))[0]
 
 
 class Stacks(Params, frozen=True, tag_field="core", tag="stacks"):
@@ -118,12 +140,14 @@ class Stacks(Params, frozen=True, tag_field="core", tag="stacks"):
             _tma.said_of(stacked, -1, ~_in_chunks(stacked, -1, 0), _CHUNKS)
         )
 
-    def arranged(self, gemm: Gemm) -> Gemm:
+    def arranged(self, gemm: Gemm, card: Card) -> Gemm:
         stacked = _tma.stacked(gemm) or gemm
         return dataclasses.replace(stacked, family_words=(int(stacked.varies_along(M)),))
 
     def estimate(self, gemm: Gemm, target: Target) -> float:
-        return _cuda_cost.stacks(_tma.stacked(gemm) or gemm)
+        return _cuda_cost.stacks(
+            _tma.stacked(gemm) or gemm, card_for(target, gemm.device).multiprocessors
+        )
 
 
 class Small(Params, frozen=True, tag_field="core", tag="small"):
@@ -153,11 +177,12 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
         stored = dataclasses.replace(gemm, extents=gemm.extents + (np.arange(4) == K))
         return _tma.said_of(stored, -1, ~_in_chunks(gemm, -1, N), _CHUNKS)
 
-    def arranged(self, gemm: Gemm) -> Gemm:
+    def arranged(self, gemm: Gemm, card: Card) -> Gemm:
         return gemm
 
     def estimate(self, gemm: Gemm, target: Target) -> float:
-        tiling = _cuda_cost.Tiling(self.tile_m, self.tile_n, 64, 8, 1, self.blocks)
+        multiprocessors = card_for(target, gemm.device).multiprocessors
+        tiling = _cuda_cost.Tiling(self.tile_m, self.tile_n, 64, 8, 1, self.blocks, multiprocessors)
         return _cuda_cost.small(gemm, tiling)
 
 

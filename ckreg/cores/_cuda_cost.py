@@ -21,7 +21,6 @@ Cycles = NDArray[Any]  # for each group
 PANEL_BYTES = 24 * 2**20  # at most, for each panel; L2 then holds much of a pair
 
 _STACK_HEIGHT = 16
-_MULTIPROCESSORS = 132
 _CYCLES_PER_SECOND = 1.7e9
 _MEMORY_BYTES_PER_CYCLE = 2460
 _START = 10600
@@ -86,6 +85,7 @@ class Tiling(NamedTuple):
     granule: int  # of a tile's rows
     cluster: int  # blocks that take tiles side by side
     blocks: int  # on a multiprocessor
+    multiprocessors: int
 
 
 class _Tiles:
@@ -96,6 +96,7 @@ class _Tiles:
         down = np.ceil(m / tiling.m)
         across = np.ceil(n / (tiling.n * tiling.cluster))
         self.count = batches * down * across * tiling.cluster * splits
+        self.multiprocessors = tiling.multiprocessors
         self.rows = m / down.clip(1)
         self.columns = n / (across * tiling.cluster).clip(1)
         self.height = np.ceil(self.rows / tiling.granule) * tiling.granule
@@ -112,7 +113,7 @@ def splits(gemm: Gemm, tiling: Tiling) -> int:
         experts, rows, n, _ = gemm.extents[0].tolist()
         rows = 1 << (rows - 1).bit_length()
         count = (min(experts, rows) + rows // tiling.m) * -(-n // tiling.n)
-    idle = _MULTIPROCESSORS * tiling.blocks // max(count, 1)
+    idle = tiling.multiprocessors * tiling.blocks // max(count, 1)
     ways = int(min(idle, steps // _LEAST_STEPS_IN_A_SPLIT))
     # The steps that are saved must pay for the second pass.
     return ways if ways > 1 and steps - steps / ways > 4 * _LEAST_STEPS_IN_A_SPLIT else 1
@@ -181,27 +182,28 @@ def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
     for down, height in (m // rows, rows), (m % rows > 0, m % rows):
         for across, length in (n // columns, columns), (n % columns > 0, n % columns):
             tiles = np.ceil(height / tiling.m) * np.ceil(length / width) * tiling.cluster
-            waves = np.ceil(tiles / _MULTIPROCESSORS)
+            waves = np.ceil(tiles / tiling.multiprocessors)
             cycles = cycles + down * across * (
                 _PRODUCT_LAUNCH + waves * max(multiplying, storing) + storing
             )
     a_line, b_line = (
-        max(line, 256 * _MULTIPROCESSORS / _MEMORY_BYTES_PER_CYCLE) for line in _line_cycles(gemm)
+        max(line, 256 * tiling.multiprocessors / _MEMORY_BYTES_PER_CYCLE)
+        for line in _line_cycles(gemm)
     )
     down, across = np.ceil(m / rows), np.ceil(n / columns)
     b_panels = down * (across - 1) + 1
-    packing = steps * (m * a_line + b_panels * n / across * b_line) / _MULTIPROCESSORS
+    packing = steps * (m * a_line + b_panels * n / across * b_line) / tiling.multiprocessors
     cycles = _overlapped(cycles, _PACKING * packing + (down + b_panels) * _PACKER_LAUNCH)
     i, j = np.unravel_index(cycles.argmin(), cycles.shape)
     return (_START + batches * float(cycles[i, j])) / _CYCLES_PER_SECOND, rows[i, 0], columns[j]
 
 
-def stacks(gemm: Gemm) -> float:
+def stacks(gemm: Gemm, multiprocessors: int) -> float:
     batches, m, n, k = (int(size[0]) for size in gemm.work)
     height = int(gemm.extents[0, 0])
     count = batches // height * -(-height // _STACK_HEIGHT) * -(-m // 32) * -(-n // _tma.BOX)
     each = _overlapped(_STACK, _STACK_HEIGHT * 2 * k * min(n, _tma.BOX) / _L2_BYTES_PER_CYCLE)
-    working = -(-count // _MULTIPROCESSORS) * each
+    working = -(-count // multiprocessors) * each
     moving = _traffic(gemm)[0] / _MEMORY_BYTES_PER_CYCLE
     return float(_START + _overlapped(working, moving)) / _CYCLES_PER_SECOND
 
@@ -220,7 +222,7 @@ def _seconds(gemm: Gemm, tiles: _Tiles, each: Cycles, alone: Cycles, splits: int
     count = float(tiles.count.sum())
     if not count:
         return _START / _CYCLES_PER_SECOND
-    rounds, mean = count / _MULTIPROCESSORS, float(tiles.count @ each) / count
+    rounds, mean = count / tiles.multiprocessors, float(tiles.count @ each) / count
     even = len(tiles.count) == 1
     last = np.ceil(rounds) - rounds if even else _UNEVEN
     working = max((rounds + last - 1) * mean, 0) + float(alone[tiles.count > 0].max())

@@ -13,23 +13,29 @@ from typing import Any, ClassVar, get_args
 import msgspec
 
 from ckreg._argument import Argument
-from ckreg._devices import current_stream, is_capturing, synchronize
+from ckreg._cards import driver_refusal
+from ckreg._devices import current_stream, is_capturing, outlast_launch, synchronize
 from ckreg._errors import ArgumentError, LaunchError, OutOfMemoryError, PluginError
 from ckreg._family import Family, Support
+from ckreg._memo import Memo
 from ckreg._signature import Allocator, allocator
-from ckreg._targets import Target
+from ckreg._targets import Target, card_for
 from ckreg._tensor import Tensor, is_torch
 from ckreg.cores import _triton_launch
 from ckreg.cores._cpu import CpuParams
-from ckreg.cores._cuda import CudaParams
+from ckreg.cores._cuda import CudaParams, Gather
 from ckreg.cores._gemm import ABI_VERSION, Gemm, M
+from ckreg.cores._threads import follow_torch
 from ckreg.cores._triton import TritonParams
 from ckreg.cores._triton_launch import TritonKernel
+from ckreg.cores._typical import typical
+from ckreg.operations._product import MAX_K_BATCH
 
 _CORES = get_args(CpuParams | CudaParams | TritonParams)
 
 # Every instance of a family asks about the same argument, so it is lowered once.
-_lowered: weakref.WeakKeyDictionary[Argument, dict[type, Gemm]] = weakref.WeakKeyDictionary()
+_lowered: weakref.WeakKeyDictionary[Argument, dict[object, Gemm]] = weakref.WeakKeyDictionary()
+_estimates: Memo[dict[object, float]] = Memo(16_384)  # groups, each of a few hundred bytes
 # A CUDA graph may outlive the plan that it captured, and nothing says when it has gone.
 _captured: dict[int, Any] = {}
 
@@ -74,11 +80,36 @@ class NativeFamily(Family):
             known[cls] = cls.lower(argument)
         return known[cls]
 
+    def _as_run(self, argument: Argument) -> Gemm:
+        if not isinstance(self.params, _CORES):
+            return self.gemm(argument)
+        known, key = _lowered.setdefault(argument, {}), (type(self), "on a core")
+        if key not in known:
+            known[key] = self.gemm(argument).as_run()
+        return known[key]
+
+    @property
+    def _toolkit(self) -> str:
+        """The version of CUDA that built the instance, if any did."""
+        return (
+            getattr(self.kernels, "CUDA_VERSION", "") if self.target.name.startswith("sm_") else ""
+        )
+
     def why_absent(self) -> str | None:
-        return self._left_out
+        return self._left_out or driver_refusal(self._toolkit)
 
     def is_supported_argument(self, argument: Argument) -> Support:
-        reason = self.params.refusal(self.gemm(argument)) if argument.outputs else None
+        if not argument.outputs:
+            return Support()
+        gemm = self._as_run(argument)
+        reason = self.params.refusal(gemm)
+        if gemm.k_batch > MAX_K_BATCH:
+            reason = "K must be at most 2**32 for int8 sums with a floating-point result"
+        if not reason and isinstance(self.params, CudaParams):
+            card = card_for(self.target, gemm.device)
+            reason = driver_refusal(self._toolkit, card)
+            if not reason and isinstance(self.params, Gather):
+                reason = self.params.memory_refusal(gemm, card)
         return Support.refuse(reason) if reason else Support()
 
     def estimate(self, argument: Argument) -> float | None:
@@ -86,26 +117,31 @@ class NativeFamily(Family):
             return None
         if isinstance(self.params, TritonParams):
             return self.params.seconds(argument, self.target)
-        return float(self.params.estimate(self.gemm(argument), self.target))
+        gemm = self._as_run(argument)
+        if type(self.params) not in _CORES or not (found := typical(gemm)):
+            return float(self.params.estimate(gemm, self.target))
+        rounded, key = found
+        if (known := _estimates.get(key)) is None:
+            _estimates.put(key, known := {}, len(gemm.extents))
+        card = self.target.device != "cpu" and card_for(self.target, gemm.device)
+        if (own := (self.target.name, card, self.params)) not in known:
+            known[own] = float(self.params.estimate(rounded, self.target))
+        return known[own]
 
     def kernel(self, argument: Argument) -> "Kernel | TritonKernel":
-        gemm = self.gemm(argument)
+        gemm = self._as_run(argument)
         if isinstance(self.params, TritonParams):
-            return TritonKernel(str(self.kernels.__package__), self.params, gemm)
+            return TritonKernel(str(self.kernels.__package__), self.params, self.target, gemm)
         if isinstance(self.params, CudaParams):
-            gemm = self.params.arranged(gemm)
+            gemm = self.params.arranged(gemm, card_for(self.target, gemm.device))
         make = functools.partial(self.kernels.Kernel, self._index)
-        return Kernel(make, gemm.encode(), gemm.address_order(), _place_of_rows(gemm))
+        threaded = self.kernels if isinstance(self.params, CpuParams) else None
+        return Kernel(make, gemm.encode(), gemm.address_order(), _place_of_rows(gemm), threaded)
 
     def repeatable(self, argument: Argument) -> "Kernel | TritonKernel | None":
         """The kernel, if other buffers with the same 16-byte alignment need no new support check
         and no Python. That is known only of the tile cores' own rules."""
-        inherited = all(
-            getattr(type(self), name) is getattr(NativeFamily, name)
-            for name in ("is_supported_argument", "launch")
-        )
-        on_a_core = type(self.params) in _CORES
-        return self.kernel(argument) if inherited and on_a_core else None
+        return self.kernel(argument) if _inherits(self, "is_supported_argument", "launch") else None
 
     def launch(self, argument: Argument) -> None:
         self.kernel(argument).run(_addresses(argument), argument.inputs[0])
@@ -116,13 +152,30 @@ class NativeFamily(Family):
         return self.kernel(argument).bind(_addresses(argument), argument.inputs[0])
 
 
+def has_core_rules(family: Family) -> bool:
+    """Whether only ckreg's own code decides where it ranks."""
+    return _inherits(family, "is_supported_argument", "estimate")
+
+
+def _inherits(family: Family, *methods: str) -> bool:
+    inherited = all(getattr(type(family), name) is getattr(NativeFamily, name) for name in methods)
+    return inherited and type(family.params) in _CORES
+
+
 class Kernel:
     """A compiled kernel for one problem. It runs on any buffers of the same sizes, strides and
     alignment, given the addresses of the inputs and then the outputs."""
 
     def __init__(
-        self, make: Callable[..., Any], encoded: bytes, order: list[int], rows_at: int | None
+        self,
+        make: Callable[..., Any],
+        encoded: bytes,
+        order: list[int],
+        rows_at: int | None,
+        threaded: ModuleType | None,
     ) -> None:
+        """`threaded` is its module, if it runs on OpenMP's threads."""
+        self._threaded = threaded
         self._make, self._encoded, self._order, self._rows_at = make, encoded, order, rows_at
         self._native = _translated(make, encoded, len(order))
         self._workspace_bytes: int = self._native.workspace_bytes
@@ -134,7 +187,7 @@ class Kernel:
             return None
         encoded = bytearray(self._encoded)
         struct.pack_into("=q", encoded, self._rows_at, rows)
-        return Kernel(self._make, bytes(encoded), self._order, self._rows_at)
+        return Kernel(self._make, bytes(encoded), self._order, self._rows_at, self._threaded)
 
     def _workspace(self, like: Tensor) -> tuple[Any, int]:
         """An array, which must outlive the launch, and its address."""
@@ -147,16 +200,26 @@ class Kernel:
 
     def run(self, addresses: list[int], like: Tensor) -> None:
         """`like` supplies the device, the stream and the allocator."""
+        if self._threaded:
+            follow_torch(self._threaded)
         _array, workspace = self._workspace(like)
         ordered = [addresses[slot] for slot in self._order]
         _translated(self._native.bind_and_launch, ordered, workspace, current_stream(like))
+        if workspace:
+            outlast_launch(like)
 
     def bind(self, addresses: list[int], like: Tensor) -> Callable[[], None]:
         ordered = [addresses[slot] for slot in self._order]
         array, workspace = self._workspace(like)
-        native = self._native
+        native, threaded = self._native, self._threaded
+
+        def without_workspace() -> None:
+            if threaded:
+                follow_torch(threaded)
+            _translated(native.launch, ordered, 0, current_stream(like))
+
         if array is None:
-            return lambda: _translated(native.launch, ordered, 0, current_stream(like))
+            return without_workspace
 
         streams = {current_stream(like)}
         if is_capturing(like):  # tables written now would exist only once the graph had run
@@ -204,4 +267,7 @@ def _translated(function: Callable[..., Any], *arguments: Any) -> Any:
 @functools.cache
 def _compiled(kernels: ModuleType, schema: Any) -> dict[tuple[str, Any], int]:
     rows = map(json.loads, kernels.ROWS)
-    return {(target, msgspec.convert(row, schema)): i for i, (target, row) in enumerate(rows)}
+    return {
+        (target, msgspec.convert(row, schema, strict=False)): i
+        for i, (target, row) in enumerate(rows)
+    }

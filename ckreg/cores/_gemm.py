@@ -6,22 +6,34 @@ import struct
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, wraps
-from typing import Literal, NamedTuple, Self, TypeVar
+from functools import wraps
+from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckreg._devices import ordinal
 from ckreg._dtypes import NUMPY
-from ckreg._elementwise import OPS, Step
+from ckreg._elementwise import OPS, Step, without_unread
 from ckreg._tensor import Tensor
 
 ABI_VERSION = 1
 BATCH, M, N, K = range(4)
+EXACT_DEPTH = 2**16  # int8 products that int32 can sum, with room for a share to be rounded up
 
 Integers = NDArray[np.int64]
 Answer = TypeVar("Answer")
+
+
+class _kept(Generic[Answer]):
+    """A cached property. Python 3.11's takes a lock, which a fork could copy while it is held."""
+
+    def __init__(self, function: Callable[["Gemm"], Answer]) -> None:
+        self._function = function
+
+    def __get__(self, gemm: "Gemm", owner: type) -> Answer:
+        answer = vars(gemm)[self._function.__name__] = self._function(gemm)
+        return answer
 
 
 class Work(NamedTuple):
@@ -71,11 +83,11 @@ class Gemm:
     def device(self) -> str:
         return self.tensors[0].device
 
-    @cached_property
+    @_kept
     def dtypes(self) -> tuple[str, ...]:
         return tuple(self.tensors[slot].dtype for slot in self.slots[0])
 
-    @cached_property
+    @_kept
     def addresses(self) -> Integers:
         return np.array([tensor.address for tensor in self.tensors], np.int64)[self.slots]
 
@@ -86,7 +98,7 @@ class Gemm:
     def modes(self, axis: int) -> slice:
         return slice(sum(self.ranks[:axis]), sum(self.ranks[: axis + 1]))
 
-    @cached_property
+    @_kept
     def work(self) -> Work:
         """When ragged, the expected work if rows fall on the batches at random."""
         batches, m, n, k = (self.extents[:, self.modes(axis)].prod(axis=1) for axis in range(4))
@@ -106,6 +118,21 @@ class Gemm:
     def varies_along(self, axis: int) -> bool:
         """Whether any D does."""
         return bool(self.strides[:, self.first_d : -1, self.modes(axis)].any())
+
+    def as_run(self) -> Self:
+        """Less the Ds that no step reads. And a floating-point result must not wrap as int32 sums
+        do, so a long K is split: the cores add such splits in 64 bits."""
+        gemm = self
+        epilogue, read = without_unread(self.epilogue)
+        if epilogue != self.epilogue:
+            kept = [*range(self.first_d), *(self.first_d + i for i in read), -1]
+            slots, strides = self.slots[:, kept], self.strides[:, kept]
+            gemm = dataclasses.replace(self, epilogue=epilogue, slots=slots, strides=strides)
+        if self.dtypes[0] == "int8" and self.dtypes[-1] != "int32":
+            k = int(self.extents[:, self.modes(K)].prod(axis=1).max())
+            if (splits := -(-k // EXACT_DEPTH)) > self.k_batch:
+                gemm = dataclasses.replace(gemm, k_batch=splits)
+        return gemm
 
     def transposed(self) -> Self:
         """The same product with the parts of A and B, and so of M and N, exchanged."""

@@ -11,6 +11,10 @@ from ckreg.cores._triton_elements import along, apply, dtype, rounded, start
 
 STRIP = tl.constexpr(16)  # rows that one workgroup of `add_splits` finishes
 _BAND = tl.constexpr(8)  # rows of tiles that run side by side, and share B in the cache
+# The `_size` of 2**-56. With no bfloat16 under it but zero, no product or sum is subnormal.
+_TINY = tl.constexpr(((127 - 56) << 8) - 1)
+_SHORT_STEP = tl.constexpr(16)
+_SPOILT = tl.constexpr(2)  # what `locate` says of a block that is to be NaN
 _PARTIAL_VECTOR = tl.constexpr(_triton_variant.PARTIAL_VECTOR)
 
 
@@ -38,15 +42,27 @@ def multiply(
     b_chain: tl.constexpr = v.b
     a_lines = _lines(record, batch, m, m_end, a_chain, 0)
     b_lines = _lines(record, batch, n, n_end, b_chain, 1)
-    operands: tl.constexpr = dtype(v.a.first.dtype)
+    k_first += first_step * v.tile_k
+    steps = end_step - first_step
+    operands: tl.constexpr = dtype(v.operands)
     sums = tl.full([v.tile_m, v.tile_n], 0, dtype(v.accumulator))
-    for step in range(first_step, end_step):
+    a_least = tl.full([v.tile_m, v.tile_k], -1, tl.int16).to(tl.uint16)
+    b_least = tl.full([v.tile_k, v.tile_n], -1, tl.int16).to(tl.uint16)
+    for step in range(steps):
         k = k_first + step * v.tile_k + tl.arange(0, v.tile_k)
-        a = _operand(table, record, a_lines, k, k_end, a_chain, 1)
-        b = _operand(table, record, b_lines, k, k_end, b_chain, 0)
-        sums = tl.dot(
-            a.to(operands), b.to(operands), sums, input_precision="ieee", out_dtype=sums.dtype
-        )
+        a = _operand(table, record, a_lines, k, k_end, a_chain, 1).to(operands)
+        b = _operand(table, record, b_lines, k, k_end, b_chain, 0).to(operands)
+        sums = tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype)
+        if v.watched:
+            a_least, b_least = tl.minimum(a_least, _size(a)), tl.minimum(b_least, _size(b))
+
+    if v.watched and tl.minimum(tl.min(a_least), tl.min(b_least)) < _TINY:
+        sums = tl.zeros_like(sums)
+        for step in tl.range(steps * (v.tile_k // _SHORT_STEP), num_stages=1):
+            short = k_first + step * _SHORT_STEP + tl.arange(0, _SHORT_STEP)
+            left = _operand(table, record, a_lines, short, k_end, a_chain, 1).to(tl.float32)
+            right = _operand(table, record, b_lines, short, k_end, b_chain, 0).to(tl.float32)
+            sums = tl.dot(left, right, sums, input_precision="ieee")
 
     if v.split:
         places, inside = _partial(partial, record, batch, m, m_end, n, n_end, v)
@@ -69,9 +85,9 @@ def add_splits(
         return
     m, n = m_first + tl.arange(0, STRIP), n_first + tl.arange(0, v.tile_n)
     places, inside = _partial(partial, record, batch, m, m_end, n, n_end, v)
-    sums = tl.full([STRIP, v.tile_n], 0, dtype(v.accumulator))
+    sums = tl.full([STRIP, v.tile_n], 0, dtype(v.finished))
     for split in range(splits):
-        sums += tl.load(places + split * _whole_vectors(split_sums), inside, 0)
+        sums += tl.load(places + split * _whole_vectors(split_sums), inside, 0).to(sums.dtype)
     _finish(table, record, batch, m, m_end, n_first, n_end, zero, sums, v)
 
 
@@ -125,6 +141,13 @@ def _operand(table, record, lines, k, k_end, chain: tl.constexpr, dimension: tl.
 
 
 @triton.jit
+def _size(x):
+    """Orders bfloat16 values by magnitude, with zero as the largest."""
+    bits = x.to(tl.uint16, bitcast=True)
+    return bits + bits - 1
+
+
+@triton.jit
 def _partial(partial, record, batch, m, m_end, n, n_end, v: tl.constexpr):
     """A tile's places in the first split's sums."""
     first = tl.multiple_of(partial.to(tl.pointer_type(dtype(v.accumulator))), 16)
@@ -147,8 +170,9 @@ def _places(record, batch, m, m_end, n, n_end, tensor: tl.constexpr):
 
 
 @triton.jit
-def _finish(table, record, batch, m, m_end, n_first, n_end, zero, x, v: tl.constexpr):
+def _finish(table, record, batch, m, m_end, n_first, n_end, blank, x, v: tl.constexpr):
     chain: tl.constexpr = v.e
+    x, zero = x.to(dtype(v.finished)), blank != 0
     n = n_first + tl.arange(0, v.tile_n)
     for step in tl.static_range(chain.steps()):
         d = x
@@ -162,7 +186,9 @@ def _finish(table, record, batch, m, m_end, n_first, n_end, zero, x, v: tl.const
         else:
             x = apply(table, x, d, chain, step)
     places, inside = _places(record, batch, m, m_end, n, n_end, chain.tensor(0))
-    tl.store(places, rounded(tl.where(zero, 0, x), dtype(chain.first.dtype)), inside)
+    spoilt: tl.constexpr = -(2**31) if v.finished == "int32" else float("nan")
+    filler = tl.where(blank.to(tl.int32) == _SPOILT, tl.full([], spoilt, x.dtype), 0)
+    tl.store(places, rounded(tl.where(zero, filler, x), dtype(chain.first.dtype)), inside)
 
 
 @triton.jit

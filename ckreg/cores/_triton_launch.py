@@ -1,15 +1,22 @@
 """Compiles and launches the Triton tile core. Triton is imported when the first one is needed."""
 
 import functools
-import importlib
 import importlib.util
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ckreg._devices import allocate, current_stream, is_capturing, ordinal, synchronize
+from ckreg._devices import (
+    allocate,
+    current_stream,
+    is_capturing,
+    ordinal,
+    outlast_launch,
+    synchronize,
+)
 from ckreg._errors import LaunchError, PluginError
-from ckreg._targets import Target
+from ckreg._forks import delaying_forks, import_late
+from ckreg._targets import AMD_CARDS, Target
 from ckreg._tensor import Tensor, is_torch
 from ckreg.cores._gemm import Gemm
 from ckreg.cores._triton import TritonParams
@@ -49,7 +56,7 @@ class Program:
 
     def compile(self, gpu: Any) -> Any:
         """For a `GPUTarget`. Triton keeps the result on disk, where a launch finds it."""
-        triton = importlib.import_module("triton")
+        triton = import_late("triton")
         kernel = getattr(_kernels(), self.name)
         names = kernel.arg_names
         constants = dict(
@@ -58,13 +65,14 @@ class Program:
         types = {"words": ("i64",) * _WORDS_AT_ONCE, **dict.fromkeys(constants, "constexpr")}
         signature = {name: types.get(name, "i64") for name in names}
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        return triton.compile(source, gpu, self._options)
+        with delaying_forks():
+            return triton.compile(source, gpu, self._options)
 
     def launch(self, like: Tensor, grid: tuple[int, int], *words: Any) -> None:
         try:
             with _torch().cuda.device(ordinal(like.device)):
                 if like.device not in self._loaded:  # for the card itself, which may be a sibling
-                    driver = importlib.import_module("triton.runtime").driver.active
+                    driver = import_late("triton.runtime").driver.active
                     self._loaded[like.device] = self.compile(driver.get_current_target())
                 runner = self._loaded[like.device][(*grid, 1)]
                 runner(*words, *self.constants, stream=current_stream(like))
@@ -77,24 +85,25 @@ WRITE_WORDS = Program("write_words", 1, 1)
 
 
 def _torch() -> ModuleType:
-    return importlib.import_module("torch")
+    return import_late("torch")
 
 
 def _kernels() -> ModuleType:
-    return importlib.import_module("ckreg.cores._triton_kernels")
+    return import_late("ckreg.cores._triton_kernels")
 
 
 class TritonKernel:
     """The kernels for one problem. They run on any buffers of the same sizes, strides and
     alignment, given the addresses of the inputs and then the outputs."""
 
-    def __init__(self, package: str, params: TritonParams, gemm: Gemm) -> None:
+    def __init__(self, package: str, params: TritonParams, target: Target, gemm: Gemm) -> None:
         """`package` is the plugin's. Its module `_triton` holds a `Schedule`."""
-        family = importlib.import_module("._triton", package)
+        family = import_late(f"{package}._triton")
         gemm = arranged(gemm)
         self._table = Table(gemm)
         self._schedule = family.Schedule(gemm, params.tile_m, params.tile_n)
-        self._variant = v = variant(gemm, params, self._schedule.tiles, gemm.k_batch > 1)
+        flushes = target.name in AMD_CARDS and AMD_CARDS[target.name].flushes
+        self._variant = v = variant(gemm, params, self._schedule.tiles, gemm.k_batch > 1, flushes)
         # Further splits would have no step of K to sum.
         self._splits = max(
             1, min(gemm.k_batch, -(-self._table.longest_k // v.tile_k), _MOST_SPLITS)
@@ -149,3 +158,4 @@ class TritonKernel:
             if v.split:
                 strips = v.tile_m // _kernels().STRIP.value
                 self.programs[1].launch(like, (count, strips), *words, self._splits)
+        outlast_launch(like)

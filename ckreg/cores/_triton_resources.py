@@ -1,9 +1,9 @@
 """Compiles a Triton instance for an AMD card that need not be here, and reads what it uses."""
 
-import importlib
 import re
 from typing import NamedTuple
 
+from ckreg._forks import import_late
 from ckreg._targets import AmdCard
 from ckreg.cores._triton_launch import WRITE_WORDS, TritonKernel
 
@@ -18,7 +18,7 @@ class Resources(NamedTuple):
 
 
 def compile_for(kernel: TritonKernel, architecture: str, card: AmdCard) -> Resources:
-    compilers = importlib.import_module("triton.backends.compiler")
+    compilers = import_late("triton.backends.compiler")
     gpu = compilers.GPUTarget("hip", architecture, card.wave_size)
     WRITE_WORDS.compile(gpu)
     compiled = [program.compile(gpu) for program in kernel.programs]

@@ -79,7 +79,10 @@ class Variant:
     tile_m: int
     tile_n: int
     tile_k: int
+    operands: str  # the dtype that they are multiplied in
+    watched: bool  # whether a tile with tiny operands is multiplied again, in float32
     accumulator: str
+    finished: str  # the dtype of the epilogue
     index: str
     split: bool
     ragged: bool
@@ -152,15 +155,22 @@ def vector_axis(
     return None
 
 
-def variant(gemm: Gemm, params: "TritonParams", tiles: int, split: bool) -> Variant:
+def variant(gemm: Gemm, params: "TritonParams", tiles: int, split: bool, flushes: bool) -> Variant:
+    """If the matrix instructions take subnormal values for zero, float32's are used instead: for
+    float16 always, since most weights hold some, and for bfloat16 where a tile does."""
+    a, e = gemm.dtypes[0], gemm.dtypes[-1]
+    operands = "float32" if flushes and a == "float16" else a
     count, modes = gemm.strides.shape[1:]
     a_words, b_words, e_words = (2 * len(s) for s in (gemm.a_steps, gemm.b_steps, gemm.epilogue))
     largest = max(tiles * params.tile_m, _sizes(gemm).max())
     return Variant(
         tile_m=params.tile_m,
         tile_n=params.tile_n,
-        tile_k=params.tile_k // (2 if ITEMSIZE[gemm.dtypes[0]] > 2 else 1),
-        accumulator=accumulator(gemm.dtypes[0]),
+        tile_k=params.tile_k // (2 if ITEMSIZE[operands] > 2 else 1),
+        operands=operands,
+        watched=flushes and a == "bfloat16",
+        accumulator=accumulator(a),
+        finished="float64" if a == "int8" and e != "int32" else accumulator(a),
         index="int32" if largest < _NARROW else "int64",
         split=split,
         ragged=gemm.ragged,

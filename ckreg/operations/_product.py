@@ -11,8 +11,17 @@ import numpy as np
 
 from ckreg._argument import Argument, Operation, layout
 from ckreg._dtypes import FLOATS, INTEGERS, NUMPY, accumulator, check_pair, dtype_name
-from ckreg._elementwise import Array, Gate, Step, evaluate, evaluate_gated, parse_epilogue
+from ckreg._elementwise import (
+    Array,
+    Gate,
+    Step,
+    evaluate,
+    evaluate_gated,
+    parse_epilogue,
+    without_unread,
+)
 from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg._forks import import_late
 from ckreg._tensor import Tensor, view
 
 MAX_K_BATCH = 65_536
@@ -91,15 +100,20 @@ class Product(Argument):
     def error_bound(self) -> list[Array | float]:
         return self._assemble([self._evaluate(term, with_error=True)[1] for term in self._terms()])
 
+    @np.errstate(over="ignore", invalid="ignore")
     def _evaluate(self, term: Term, with_error: bool) -> tuple[Array, Array]:
         a, a_error = self._operand(self.a_steps, term.a)
         b, b_error = self._operand(self.b_steps, term.b)
         total = np.asarray(term.multiply(a, b))
-        if self.accumulator == "int32":  # exact, and wrapping as the kernels do
-            ds = (d.astype(np.int32) for d in term.ds)
-            with np.errstate(over="ignore"):
-                x, _ = evaluate(self.epilogue, total.astype(np.int64).astype(np.int32), ds)
+        epilogue, read = without_unread(self.epilogue)
+        ds = [term.ds[i] for i in read]
+        if self.outputs[0].dtype == "int32":  # exact, and wrapping as NumPy's integers do
+            wrapped = total.astype(np.int64).astype(np.int32)
+            x, _ = evaluate(epilogue, wrapped, (d.astype(np.int32) for d in ds))
             return np.asarray(x, np.float64), np.zeros(total.shape)
+        if self.accumulator == "int32":  # in float64, whose whole numbers are exact or off by one
+            x, slack = evaluate(epilogue, total, map(_wide, ds), 0.0, 2.0**-52)
+            return np.asarray(x), np.where(np.broadcast_to(slack, total.shape) < 1, 0, slack)
 
         eps = float(np.finfo(self.accumulator).eps)
         error: Any = 0.0
@@ -110,18 +124,16 @@ class Product(Argument):
             if self.a_steps:
                 error = error + term.multiply(a_error, abs(b) + b_error)
         finish = functools.partial(evaluate_gated, self.gate) if self.gate else evaluate
-        x, error = finish(self.epilogue, total, map(_wide, term.ds), error, eps)
+        x, error = finish(epilogue, total, map(_wide, ds), error, eps)
         return np.asarray(x), np.asarray(error)
 
     def _operand(self, steps: Sequence[Step], members: Sequence[Array]) -> tuple[Array, Any]:
         if not steps:
             return _wide(members[0]), 0.0
-        import ml_dtypes  # slow to import
-
         eps = float(np.finfo(self.accumulator).eps)
         x, error = evaluate(steps, _wide(members[0]), map(_wide, members[1:]), 0.0, eps)
         # It may be rounded to the matrix instruction's type.
-        rounded = ml_dtypes.finfo(NUMPY[self.dtype])  # type: ignore[no-untyped-call]
+        rounded = import_late("ml_dtypes").finfo(NUMPY[self.dtype])
         return x, error + float(rounded.eps) / 2 * (abs(x) + float(rounded.smallest_normal))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -91,7 +92,7 @@ class GroupedGemmFixedNK(Product):
                 if not isinstance(end, numbers.Integral):
                     raise ArgumentTypeError(f"offsets[{index}] is {end!r}; expected an integer")
             self._check_ends(offsets)
-            return view("offsets", np.array(offsets, np.int64))
+            return view("offsets", constant_offsets(offsets))
         tensor = view("offsets", offsets)
         check_dtype("offsets", tensor.dtype, ("int32", "int64"))
         check_rank(tensor, "G")
@@ -168,9 +169,18 @@ class GroupedGemmFixedNK(Product):
         return super().bytes_moved - weights * empty // max(self.groups, 1)
 
     def _ranges(self) -> list[tuple[int, int]]:
-        # Offsets on a device cannot be refused, so kernels clamp them in this way.
-        ends = np.maximum.accumulate(self.offsets.numpy().astype(np.int64).clip(0, self._cut))
-        return list(itertools.pairwise([0, *ends.tolist()]))
+        """None at all for invalid offsets, which can be refused only on the host."""
+        ends = [0, *self.offsets.numpy().tolist()]
+        valid = ends == sorted(ends) and ends[-1] <= self._cut
+        return list(itertools.pairwise(ends)) if valid else []
+
+    def reference(self) -> list[Array]:
+        if len(self._ranges()) < self.groups:
+            return [np.full(self.e.shape, -(2.0**31) if self.e.dtype == "int32" else np.nan)]
+        return super().reference()
+
+    def error_bound(self) -> list[Array | float]:
+        return [0.0] if len(self._ranges()) < self.groups else super().error_bound()
 
     def _terms(self) -> Iterator[Term]:
         a = [np.broadcast_to(member.numpy(), self.a[0].shape) for member in self.a]
@@ -190,6 +200,11 @@ class GroupedGemmFixedNK(Product):
             return [np.array(values).reshape(self.e.shape)]
         rest = np.zeros((self.rows - sum(map(len, values)), self.e.shape[1]))
         return [np.concatenate([*values, rest])]
+
+
+def constant_offsets(ends: Sequence[int]) -> Array:
+    """An array that nothing can change, which a CUDA graph may therefore capture."""
+    return np.frombuffer(struct.pack(f"{len(ends)}q", *ends), np.int64)
 
 
 def _members(name: str, operand: Any) -> list[Tensor]:

@@ -17,6 +17,7 @@ _EXPERTS_AT_ONCE = tl.constexpr(64)
 # The words: experts, the extent that the offsets cut, the other of M and K, the tiles that go
 # with each cut, and the offsets' address, item size and stride. Offsets from the host follow.
 _HEADER = tl.constexpr(7)
+_SPOILT = tl.constexpr(2)  # asks the core for a block of NaN
 
 
 class Schedule:
@@ -57,56 +58,65 @@ class Schedule:
 
 
 @triton.jit
-def _greater(x, y):
-    return tl.maximum(x, y)
-
-
-@triton.jit
 def _given_ends(words, expert):
-    """Clamped to the extent. Before the first expert it is zero, and after the last it is all."""
+    """Before the first expert it is zero, and after the last it is the whole extent."""
     experts, extent = tl.load(words), tl.load(words + 1)
     address, itemsize, stride = tl.load(words + 4), tl.load(words + 5), tl.load(words + 6)
     address = tl.where(address == 0, (words + _HEADER).to(tl.int64), address)
     places, listed = address + expert * stride * itemsize, (expert >= 0) & (expert < experts)
     narrow = tl.load(places.to(tl.pointer_type(tl.int32)), listed & (itemsize == 4), 0)
     wide = tl.load(places.to(tl.pointer_type(tl.int64)), listed & (itemsize == 8), 0)
-    return tl.where(expert < experts, tl.minimum(tl.maximum(narrow + wide, 0), extent), extent)
+    return tl.where(expert < experts, narrow + wide, extent)
+
+
+@triton.jit
+def _span(words, expert, index):
+    """The bounds only keep a race with the offsets' writer inside the tensors."""
+    end = tl.minimum(tl.maximum(_given_ends(words, expert), 0), tl.load(words + 1))
+    begin = tl.minimum(tl.maximum(_given_ends(words, expert - 1), 0), end)
+    return begin.to(index.dtype), end.to(index.dtype)
+
+
+@triton.jit
+def _invalid(words):
+    """The host could refuse wrong offsets only by waiting for them, so the result shows it."""
+    falls = tl.zeros([_EXPERTS_AT_ONCE], tl.int32)
+    for first in range(0, tl.load(words).to(tl.int32) + 1, _EXPERTS_AT_ONCE):
+        expert = first + tl.arange(0, _EXPERTS_AT_ONCE)
+        falls |= (_given_ends(words, expert) < _given_ends(words, expert - 1)).to(tl.int32)
+    return tl.max(falls, 0) > 0
 
 
 @triton.jit
 def _locate_along_m(words, index, tile_m: tl.constexpr):
-    """A running maximum makes any offsets safe. One more expert stands for the rows after the
-    last, and a tile that no expert reaches gets no rows."""
+    """One more expert stands for the rows after the last, or for all if the offsets are invalid.
+    A tile that no expert reaches gets no rows."""
     experts, across = tl.load(words).to(index.dtype), tl.load(words + 3).to(index.dtype)
-    origin = tl.cast(0, index.dtype)
-    first, owner, m_begin, m_end = origin, origin, origin, origin
-    while (first <= experts) & (m_end == 0):
+    origin, invalid = tl.cast(0, index.dtype), _invalid(words)
+    rows = tl.load(words + 1).to(index.dtype)
+    first, owner, m_begin = origin, tl.where(invalid, experts, origin), origin
+    m_end = tl.where(invalid & (index < tl.cdiv(rows, tile_m) * across), rows, origin)
+    while (first <= experts) & (m_end == 0) & ~invalid:
         expert = first + tl.arange(0, _EXPERTS_AT_ONCE)
-        before = tl.maximum(_given_ends(words, expert - 1).to(index.dtype), m_begin)
-        begins = tl.associative_scan(before, 0, _greater)
-        ends = tl.maximum(_given_ends(words, expert).to(index.dtype), begins)
+        begins, ends = _span(words, expert, index)
         counts = tl.cdiv(ends - begins, tile_m) * across
         passed = tl.cumsum(counts, 0) <= index
 
         owner = first + tl.sum(passed.to(index.dtype), 0)
         index -= tl.sum(tl.where(passed, counts, 0), 0)
-        m_begin = tl.max(tl.where(passed, ends, m_begin), 0)
+        m_begin = tl.max(tl.where(expert == owner, begins, 0), 0)
         m_end = tl.max(tl.where(expert == owner, ends, 0), 0)
         first += _EXPERTS_AT_ONCE
     spare = owner >= experts
     k_end = tl.where(spare, 0, tl.load(words + 2).to(index.dtype))
-    return origin, tl.where(spare, 0, owner), (m_begin, m_end), (origin, k_end), index, spare
+    blank = tl.where(invalid, _SPOILT, spare.to(tl.int32))
+    return origin, tl.where(spare, 0, owner), (m_begin, m_end), (origin, k_end), index, blank
 
 
 @triton.jit
 def _locate_along_k(words, index, tile_m: tl.constexpr):
-    """Every expert has the same tiles, and sums from the greatest offset before its own."""
+    """Every expert has the same tiles."""
     rows, each = tl.load(words + 2).to(index.dtype), tl.load(words + 3).to(index.dtype)
-    origin = tl.cast(0, index.dtype)
-    owner, k_begin, k_end = index // each, origin, origin
-    for first in range(0, owner + 1, _EXPERTS_AT_ONCE):
-        expert = first + tl.arange(0, _EXPERTS_AT_ONCE)
-        ends = _given_ends(words, expert).to(index.dtype)
-        k_begin = tl.maximum(k_begin, tl.max(tl.where(expert < owner, ends, 0), 0))
-        k_end = tl.maximum(k_end, tl.max(tl.where(expert <= owner, ends, 0), 0))
-    return origin, owner, (origin, rows), (k_begin, k_end), index % each, tl.cast(False, tl.int1)
+    origin, owner = tl.cast(0, index.dtype), index // each
+    blank = tl.where(_invalid(words), _SPOILT, 0)
+    return origin, owner, (origin, rows), _span(words, owner, index), index % each, blank
