@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ckreg._argument import Argument
 from ckreg._errors import UnsupportedError
 from ckreg._factory import Factory
@@ -10,6 +12,7 @@ from ckreg._keys import ROW_BITS, bucket
 from ckreg._launch import Launch
 from ckreg._memo import Memo
 from ckreg._signature import Signature
+from ckreg._tensor import is_torch
 from ckreg.cores._family import has_core_rules
 from ckreg.operations.fixed_nk import GroupedGemmFixedNK
 
@@ -68,10 +71,14 @@ class Calls:
         self, argument: Argument, call: Signature, key: Hashable, pinned: str | None
     ) -> Any:
         instance = self.factory.select(argument, pinned)
-        result = instance.launch(argument)
         if not _is_repeatable(argument, call):
-            return result
-        launch = Launch(instance, argument)
+            return instance.launch(argument)
+        if pinned is None and (is_torch(like := call.arrays[0]) or isinstance(like, np.ndarray)):
+            launch = Launch(instance, argument)
+            result = launch(call)
+        else:  # the instance has not been asked, or the library may not allocate as it is told
+            result = instance.launch(argument)
+            launch = Launch(instance, argument)
         launch.allow(call.addresses)
         self._launches.put(key, launch, len(argument.inputs) + len(argument.outputs) + 1)
         if _takes_other_rows(argument) and argument.kind not in self._with_own_rules:

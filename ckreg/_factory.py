@@ -230,12 +230,14 @@ class Factory:
         arguments: dict[str, Argument] = {}
         accepted: dict[str, list[Instance]] = {}
         refused = []
+        place = problem.device if target is None and isinstance(problem, Argument) else None
         for instance in tiers:
-            if instance.implementation.operation.kind != kind:
-                continue
+            family = instance.implementation
+            device = family.target.device
+            if family.operation.kind != kind or (place and not place.startswith(device)):
+                continue  # as `is_candidate` would, without wording the reason
             if not is_candidate(instance, problem, target):
                 continue
-            device = instance.target.device
             if device not in arguments:
                 arguments[device] = _argument_for(problem, device, target)
             if support := instance.is_supported_argument(arguments[device]):

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from ckreg._argument import Argument
 from ckreg._devices import is_capturing
+from ckreg._errors import ArgumentError
 from ckreg._files import replacing
 from ckreg._forks import delaying_forks
 from ckreg._keys import device_model
@@ -59,7 +60,12 @@ def passes(instance: "Instance", argument: Argument) -> bool:
     if not (_is_unproven(instance) and argument.bound and argument.inputs):
         return True
     device = argument.device
-    if _verdict(instance, device) is None and not is_capturing(argument.inputs[0]):
+    if _verdict(instance, device) is None:
+        if is_capturing(argument.inputs[0]):
+            raise ArgumentError(
+                f"{instance.id} must be checked before its first launch, which a graph cannot "
+                "capture; launch or plan the problem once before the capture"
+            )
         with delaying_forks(), _lock, suspended():
             if _verdict(instance, device) is None:
                 _check(instance, argument)

@@ -67,9 +67,10 @@ def left_on_host(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def refuse_capture(name: str, array: Any, like: Tensor) -> None:
-    """A graph would replay the values that a host array has now. Those of a list have been
-    copied into `bytes`, which cannot change."""
-    if not isinstance(getattr(array, "base", None), bytes) and is_capturing(like):
+    """A graph would replay the values that a host array has now. Those of a list are in a
+    copy that cannot change: in `bytes`, or in a tensor that only ckreg.torch holds."""
+    constant = isinstance(getattr(array, "base", None), bytes) or hasattr(array, "_from_a_list")
+    if not constant and is_capturing(like):
         raise ArgumentError(
             f"{name} is on the host, where a CUDA graph cannot see it change; "
             f"move it to {like.device}, or pass a list if it never changes"

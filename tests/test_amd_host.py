@@ -264,9 +264,12 @@ class TestFirstLaunch:
             with pytest.warns(RuntimeWarning, match="in this process: .*no C compiler"):
                 self.assert_runs(self.process("raising", "right"))
 
-    def test_it_waits_for_the_end_of_a_capture(self, monkeypatch):
+    def test_a_graph_captures_only_what_has_been_checked(self, monkeypatch):
         factory = self.process("right")
-        for capturing, launches in (True, 1), (False, 3):
+        monkeypatch.setattr(_first_launch, "is_capturing", lambda like: True)
+        with pytest.raises(ckreg.ArgumentError, match="once before the capture"):
+            self.assert_runs(factory)
+        for capturing, launches in (False, 2), (True, 3):
             monkeypatch.setattr(_first_launch, "is_capturing", lambda like, now=capturing: now)
             self.assert_runs(factory)
             assert len(self.launches) == launches

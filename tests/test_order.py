@@ -1,5 +1,7 @@
 """A launch on a GPU follows the producers of its operands, and its consumers follow it."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 from support import assert_equal, captured, factory, for_each_instance, on, whole, wide
@@ -157,7 +159,11 @@ def test_a_graph_refuses_offsets_that_it_could_not_follow(torch, library):
         with pytest.raises(ckreg.ArgumentError, match=r"offsets is on the host.*move it to cuda:0"):
             captured(torch, launch)
 
-    ckreg.grouped_gemm_fixed_nk(a, b, [64])
-    graph, e = captured(torch, lambda: ckreg.grouped_gemm_fixed_nk(a, b, [64]))
+
+@pytest.mark.parametrize("module", ["ckreg", "ckreg.torch"])
+def test_but_takes_a_list(torch, module):
+    a, b, experts = on("cuda", A), on("cuda", B)[None], import_module(module).grouped_gemm_fixed_nk
+    experts(a, b, [64])
+    graph, e = captured(torch, lambda: experts(a, b, [64]))
     graph.replay()
     assert_equal(e, wide(A) @ wide(B))

@@ -12,6 +12,7 @@ import numpy as np
 from ckreg._keys import ROW_BITS, bucket
 from ckreg.cores._gemm import Gemm, M, once_for_each
 
+_KNOWN_ROW_BITS = 5  # which keeps the count of 128-row tiles, up to 8,192 rows
 _BANDS = 4  # of like groups, by their rows
 _BAND_BITS = 2
 
@@ -19,9 +20,9 @@ _BAND_BITS = 2
 @once_for_each
 def typical(gemm: Gemm) -> tuple[Gemm, Hashable] | None:
     """A rounded problem, and all that an estimate can read of it. None if it stands for itself."""
-    if gemm.ranks != (1, 1, 1, 1) or not (gemm.ragged or len(gemm.extents) > 1):
+    if gemm.ranks != (1, 1, 1, 1):
         return None
-    rounded = _with_rounded_rows(gemm) if gemm.ragged else _in_bands(gemm)
+    rounded = _in_bands(gemm) if len(gemm.extents) > 1 and not gemm.ragged else _rounded(gemm)
     tables = rounded.extents, rounded.strides, rounded.addresses % 16
     steps = (
         tuple(step.op for step in each) for each in (gemm.a_steps, gemm.b_steps, gemm.epilogue)
@@ -30,9 +31,9 @@ def typical(gemm: Gemm) -> tuple[Gemm, Hashable] | None:
     return rounded, (*(table.tobytes() for table in tables), *steps, *options)
 
 
-def _with_rounded_rows(gemm: Gemm) -> Gemm:
-    extents = gemm.extents.copy()
-    extents[:, M] = [bucket(rows, ROW_BITS) for rows in extents[:, M].tolist()]
+def _rounded(gemm: Gemm) -> Gemm:
+    extents, bits = gemm.extents.copy(), ROW_BITS if gemm.ragged else _KNOWN_ROW_BITS
+    extents[:, M] = [bucket(rows, bits) for rows in extents[:, M].tolist()]
     return dataclasses.replace(gemm, extents=extents)
 
 

@@ -52,6 +52,8 @@ def grouped_gemm_fixed_nk(
     With b[K,N], the offsets cut K, and the result is the G products of those parts."""
     if isinstance(offsets, (list, tuple, range)):
         offsets = torch.tensor(offsets, dtype=None if len(offsets) else torch.int64, device="cpu")
+        if not torch.compiler.is_compiling():
+            vars(offsets)["_from_a_list"] = True  # so a CUDA graph may capture it
     return _fixed_nk.call(
         _members("a", a),
         _members("b", b),
