@@ -2,6 +2,7 @@
 
 import copy
 import os
+from unittest import mock
 
 import pytest
 
@@ -177,6 +178,58 @@ def test_a_gate_of_the_models_own_is_called():
         assert_like_eager(module, *choices("cpu"))
 
 
+@pytest.mark.parametrize("has_gate", [False, True])
+@pytest.mark.parametrize("way", ["hook", "pre-hook", "global hook", "global pre-hook", "forward"])
+def test_what_is_attached_to_the_activation_runs(way, has_gate):
+    module, inputs = experts_module("cpu", has_gate=has_gate), choices("cpu")
+    act_fn, plain, everywhere = module.act_fn, module(*inputs), torch.nn.modules.module
+
+    def double(called, args, result=None):
+        if called is act_fn:
+            return 2 * (args[0] if result is None else result)
+
+    with {
+        "hook": lambda: act_fn.register_forward_hook(double),
+        "pre-hook": lambda: act_fn.register_forward_pre_hook(double),
+        "global hook": lambda: everywhere.register_module_forward_hook(double),
+        "global pre-hook": lambda: everywhere.register_module_forward_pre_hook(double),
+        "forward": lambda: mock.patch.object(act_fn, "forward", torch.tanh),
+    }[way]():
+        assert relative_error(module(*inputs), plain) > 0.1
+        assert_like_eager(module, *inputs)
+    with torch.no_grad(), Launches() as seen:
+        module(*inputs)
+    assert "silu" in seen.epilogues[0]
+
+
+def test_a_norm_that_is_a_plain_submodule():
+    """As in transformers 5.25 and before."""
+    module = experts_module("cpu", 1, norm=True)
+    del type(module)._apply_post_expert_norm
+    module.post_expert_norm = torch.nn.Tanh()
+    assert_like_eager(module, *choices("cpu", ids=[0, 1]))
+
+
+@pytest.mark.parametrize("name", ["muse_spark.MuseSparkExperts", "ergo.ErgoExperts"])
+def test_transformers_own_experts_with_a_norm(name):
+    folder, kind = name.split(".")
+    source = pytest.importorskip(f"transformers.models.{folder}.modeling_{folder}")
+    sizes = dict.fromkeys(["hidden_size", "moe_hidden_size"], 16) | {"moe_intermediate_size": 24}
+    sizes |= dict.fromkeys(["num_experts", "num_local_experts"], 5)
+    config = transformers.PreTrainedConfig(
+        **sizes, hidden_act="silu", rms_norm_eps=1e-6, post_norm_eps=1e-6
+    )
+    torch.manual_seed(0)
+    module, inputs = getattr(source, kind)(config), choices("cpu", dtype=torch.float32)
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    results = []
+    for config._experts_implementation in "ckreg", "eager":
+        y = module(*inputs)
+        results.append((y, torch.autograd.grad(y.square().sum(), list(module.parameters()))))
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("count", [5, 254, 255, 300])
 def test_ids_that_name_no_expert_contribute_nothing(device, count):
     module = experts_module(device, count, has_bias=True, norm=True)
@@ -222,6 +275,81 @@ def test_the_sum_over_a_tokens_experts_is_rounded_once(device):
     assert module(x, torch.zeros_like(weights, dtype=torch.int32), weights).unique().item() == 260
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("gap", [0.0018, 0.0001])
+def test_routing_weights_keep_their_precision(device, dtype, trains, gap):
+    module = experts_module(device, 2, dtype=dtype).requires_grad_(False)
+    module.gate_up_proj[1], module.down_proj[1] = module.gate_up_proj[0], -module.down_proj[0]
+    x = torch.randn(8, 16).to(device, dtype).requires_grad_(trains)
+    ids = torch.tensor([[0, 1]] * 8, device=device)
+    one, both = (
+        module(x, ids, torch.tensor([weights] * 8, device=device))
+        for weights in ([1.0, 0], [0.5 + gap / 2, 0.5 - gap / 2])
+    )
+    assert both.dtype == dtype
+    assert relative_error(both, gap * one.double()) < 0.01
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_router_gradients_survive_a_loss_scale(device, autocast):
+    module = experts_module(device, dtype=torch.float16).requires_grad_(False)
+    module.down_proj.mul_(16)
+    x, ids, weights = choices(device, 64, dtype=torch.float32)
+    x, upstream = x.detach().half(), 4096 * torch.randn_like(x).half()
+    exact = eagerly(copy.deepcopy(module).float(), x.float(), ids, weights)
+    (theirs,) = torch.autograd.grad(exact, weights, upstream.float())
+    assert theirs.abs().max() > torch.finfo(torch.float16).max
+    with torch.autocast(device, torch.float16, enabled=autocast):
+        y = module(x.float() if autocast else x, ids, weights)
+    (ours,) = torch.autograd.grad(y, weights, upstream.to(y.dtype))
+    assert relative_error(ours, theirs) < 0.002
+
+
+def test_small_routing_weights_pass_scaled_gradients_on(device):
+    module = experts_module(device, dtype=torch.float16)
+    x, ids, weights = choices(device, dtype=torch.float32)
+    weights, upstream = weights.detach() * 1e-8, torch.randn_like(x) * 1e7
+    exact = eagerly(copy.deepcopy(module).float(), x, ids, weights)
+    gradients = (torch.autograd.grad(y, x, upstream)[0] for y in (module(x, ids, weights), exact))
+    assert relative_error(*gradients) < 0.005
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x, w: torch.func.jvp(f, (x, w), (x.cos(), w.cos())),
+        lambda f, x, w: torch.func.grad(lambda *a: f(*a).square().sum(), (0, 1))(x, w),
+        lambda f, x, w: torch.func.vmap(f)(torch.stack([x, x.cos()]), torch.stack([w, w.cos()])),
+        lambda f, x, w: torch.func.hessian(lambda x: f(x, w).square().sum())(x),
+        lambda f, x, w: torch.autograd.functional.jacobian(f, (x, w), vectorize=True),
+        lambda f, x, w: torch.func.functionalize(f)(x, w),
+    ],
+    ids=["jvp", "grad", "vmap", "hessian", "batched gradients", "functionalize"],
+)
+def test_transforms(transform):
+    module, (x, ids, weights) = experts_module("cpu", has_bias=True), choices("cpu", 3)
+    assert_close(
+        transform(lambda x, w: module(x, ids, w), x, weights),
+        transform(lambda x, w: eagerly(module, x, ids, w), x, weights),
+    )
+
+
+def test_torchaos_weights_are_refused():
+    torchao = pytest.importorskip("torchao.quantization", reason="needs torchao")
+    module = experts_module("cpu", dtype=torch.bfloat16)
+    rounded = torchao.Float8Tensor.from_hp(module.down_proj.detach())
+    module.down_proj = torch.nn.Parameter(rounded, requires_grad=False)
+    for call in (
+        lambda: module(*choices("cpu", dtype=torch.bfloat16)),
+        lambda: ckreg.torch.quantize_experts(module),
+        lambda: ckreg.torch.ExpertParallel(module),
+    ):
+        with pytest.raises(ckreg.ArgumentTypeError, match="down_proj of Experts is a Float8Tensor"):
+            call()
+    assert module.gate_up_proj.dtype == torch.bfloat16
+
+
 def test_compiled_for_any_count_of_tokens(device):
     torch.compiler.reset()
     module = experts_module(device, has_bias=True)
@@ -229,6 +357,17 @@ def test_compiled_for_any_count_of_tokens(device):
     for tokens, stance in (11, "default"), (30, "fail_on_recompile"):
         with torch.compiler.set_stance(stance):
             assert_like_eager(module, *choices(device, tokens), ours=compiled)
+
+
+def test_int8_experts_with_float32_routing_compile(device):
+    torch.compiler.reset()
+    module = ckreg.torch.quantize_experts(experts_module(device, dtype=torch.float32))
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    x, ids, weights = choices(device, dtype=torch.float32)
+    with torch.no_grad():
+        assert_close(compiled(x, ids, weights), module(x, ids, weights))
+    results = compiled(x, ids, weights), module(x, ids, weights)
+    assert_close(*(torch.autograd.grad(y.sum(), weights) for y in results))
 
 
 def test_compiled_by_inductor(device):

@@ -1,7 +1,5 @@
-"""Ranks that share the experts give one process's result and gradients. Each runs this file."""
+"""Ranks that share the experts give one process's result and gradients."""
 
-import datetime
-import os
 import re
 import subprocess
 import sys
@@ -12,6 +10,7 @@ import ckreg
 
 torch = pytest.importorskip("torch", reason="needs torch")
 
+from ranks import environment, on_ranks, ranks_on  # noqa: E402
 from torch import distributed  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
@@ -31,23 +30,24 @@ CASES = {
 class Experts(torch.nn.Module):
     has_bias = has_post_expert_norm = True
 
-    def __init__(self):
+    def __init__(self, count=COUNT):
         super().__init__()
         self.act_fn = torch.nn.SiLU()
         for name, n, k in ("gate_up_proj", 12, 8), ("down_proj", 8, 6):
-            setattr(self, name, torch.nn.Parameter(torch.randn(COUNT, n, k)))
-            setattr(self, f"{name}_bias", torch.nn.Parameter(torch.randn(COUNT, n)))
+            setattr(self, name, torch.nn.Parameter(torch.randn(count, n, k)))
+            setattr(self, f"{name}_bias", torch.nn.Parameter(torch.randn(count, n)))
 
     def _apply_post_expert_norm(self, rows, ids):
         return rows * (1 + ids[:, None])
 
-    def forward(self, x, ids, weights):
-        """Every expert on every token."""
-        wide = x @ self.gate_up_proj.mT + self.gate_up_proj_bias[:, None]
-        gate, up = wide.chunk(2, -1)
-        y = (self.act_fn(gate) * up) @ self.down_proj.mT + self.down_proj_bias[:, None]
-        each = torch.arange(COUNT, device=x.device)[:, None, None]
-        return (y * (1 + each) * (weights * (ids == each)).sum(2, keepdim=True)).sum(0)
+
+def densely(experts, x, ids, weights):
+    """Every expert on every token."""
+    wide = x @ experts.gate_up_proj.mT + experts.gate_up_proj_bias[:, None]
+    gate, up = wide.chunk(2, -1)
+    y = (experts.act_fn(gate) * up) @ experts.down_proj.mT + experts.down_proj_bias[:, None]
+    each = torch.arange(len(y), device=x.device)[:, None, None]
+    return (y * (1 + each) * (weights * (ids == each)).sum(2, keepdim=True)).sum(0)
 
 
 def compare(tokens, pool, device):
@@ -56,7 +56,7 @@ def compare(tokens, pool, device):
     whole, total = Experts().to(device, torch.float64), sum(tokens)
     x, weights, upstream = (torch.randn(total, n).to(device, torch.float64) for n in (8, 2, 8))
     ids = torch.tensor(pool)[torch.randint(len(pool), (total, 2))].to(device)
-    expected = whole(x.requires_grad_(), ids, weights.requires_grad_())
+    expected = densely(whole, x.requires_grad_(), ids, weights.requires_grad_())
     expected.backward(upstream)
 
     layer, own = (
@@ -77,29 +77,28 @@ def compare(tokens, pool, device):
     return layer.share
 
 
+def agree_with_one_process(device, folder):
+    for name, case in CASES.items():
+        print(name, file=sys.stderr)
+        share = compare(*case, device)
+    print(f"agreed with experts {share.start}:{share.stop}")
+
+
 def torchrun(script, ranks, device):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    settings = (
-        {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    )
-    if device == "cpu":
-        settings["CUDA_VISIBLE_DEVICES"] = ""
     done = subprocess.run(
-        [*command, script], env=os.environ | settings, capture_output=True, text=True, timeout=300
+        [*command, script], env=environment(device), capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 
 
-def ranks_on(device):
-    return 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
-
-
-def test_ranks_agree_with_one_process(device):
+def test_ranks_agree_with_one_process(device, tmp_path):
     ranks = ranks_on(device)
-    shares = set(re.findall(r"agreed with experts (\d:\d)", torchrun(__file__, ranks, device)))
-    assert shares == ({"0:2", "2:5"} if ranks == 2 else {"0:5"})
+    output = on_ranks(ranks, device, tmp_path, agree_with_one_process)
+    shares = set(re.findall(r"agreed with experts (\d:\d)", output))
+    assert shares == ({"0:3", "3:5"} if ranks == 2 else {"0:5"})
 
 
 def test_the_example_learns(device, request):
@@ -115,14 +114,19 @@ def test_a_module_without_experts_is_refused():
         ckreg.torch.ExpertParallel(torch.nn.Linear(2, 2))
 
 
-if __name__ == "__main__":
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    patience = datetime.timedelta(seconds=120)
-    distributed.init_process_group("nccl" if on_gpu else "gloo", timeout=patience)
-    for name, case in CASES.items():
-        print(name, file=sys.stderr)
-        share = compare(*case, "cuda" if on_gpu else "cpu")
-    print(f"agreed with experts {share.start}:{share.stop}")
-    distributed.destroy_process_group()
+def test_a_forward_that_would_be_skipped_is_refused():
+    class Clamped(Experts):
+        def forward(self, *inputs):
+            return densely(self, *inputs).clamp(max=100)
+
+    patched = Experts()
+    patched.forward = lambda *inputs: densely(patched, *inputs).clamp(max=100)
+    for experts in Clamped(), patched:
+        with pytest.raises(ckreg.ArgumentTypeError, match="has a forward of its own"):
+            ckreg.torch.ExpertParallel(experts)
+
+
+def test_computed_weights_are_refused():
+    experts = torch.nn.utils.parametrizations.weight_norm(Experts(), "down_proj")
+    with pytest.raises(ckreg.ArgumentTypeError, match="are computed"):
+        ckreg.torch.ExpertParallel(experts)

@@ -1,42 +1,110 @@
 """Experts sharded over the ranks of a process group."""
 
-import copy
+import functools
 import itertools
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.nn import Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
-from ckreg.torch import _experts
+from ckreg._forks import import_late
+from ckreg.torch import _adapters, _experts, _saving
 from ckreg.torch._operator import needs_gradient
 from ckreg.torch._routing import combine, route, spread
 
 
-class ExpertParallel(torch.nn.Module):
-    """Stands in for a module of experts, of which it keeps this rank's share as `local`. Each rank
-    passes its own tokens, with the ids of any experts, and all call it, and backward, together."""
+class ExpertParallel(Module):
+    """Stands in for a module of experts, whose weights it holds under the same names as DTensors.
+    Each rank passes its own tokens, with the ids of any experts, and all call it, and backward,
+    together."""
 
-    def __init__(self, experts: torch.nn.Module, group: Any = None) -> None:
+    def __init__(self, experts: Module, group: Any = None) -> None:
         super().__init__()
-        if not _experts.holds_experts(experts):
-            names = " and ".join(_experts.projections(experts))
-            raise ArgumentTypeError(f"{type(experts).__name__} has no 3-D weights named {names}")
-        self.group, self.num_experts = group, len(experts.down_proj)
+        _check_experts(experts)
+        count = len(experts.down_proj)
         rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
         if rank < 0:
             raise ArgumentError("this process is not a member of the group")
-        if ranks > self.num_experts:
-            raise ArgumentError(f"{ranks} ranks cannot share {self.num_experts} experts")
-        bounds = [self.num_experts * each // ranks for each in range(ranks + 1)]
+        if ranks > count:
+            raise ArgumentError(f"{ranks} ranks cannot share {count} experts")
+        self._inherit(experts)
+        self.group, self.num_experts = group, count
+        most = -(-count // ranks)  # DTensor cuts as torch.chunk does, so the last may get none
+        bounds = [min(most * each, count) for each in range(ranks + 1)]
         self._shares = [slice(*pair) for pair in itertools.pairwise(bounds)]
         self.share = self._shares[rank]
-        self.local = _shard(experts, self.share)
+        self._gradient_divisor = 1
+
+        names = itertools.product(_experts.projections(experts), ["", "_bias", "_scale"])
+        self._sharded_names = [
+            n for n in map("".join, names) if getattr(experts, n, None) is not None
+        ]
+        for name in self._sharded_names:
+            whole = getattr(experts, name)
+            sharded = self._from_part(whole.detach()[self.share].clone())
+            if isinstance(whole, Parameter):
+                sharded = Parameter(sharded, whole.requires_grad)
+            elif name in vars(self):
+                delattr(self, name)
+                self.register_buffer(name, None, persistent=False)
+            setattr(self, name, sharded)
+
+        _watch_wrappers()
+        _adapters.watch()
+        if "transformers" in sys.modules:
+            _saving.guard_save_pretrained()
+
+    def _inherit(self, experts: Module) -> None:
+        """Takes its attributes, children and hooks, and leaves it as it was."""
+        self.__dict__.update(experts.__getstate__())
+        for name in "_parameters", "_buffers", "_modules":
+            self.__dict__[name] = dict(getattr(experts, name))
+        self._non_persistent_buffers_set = set(experts._non_persistent_buffers_set)
+        _bind_load_hooks(self)
+        self._experts_class: type[Module] = type(experts)
+
+    @property
+    def local(self) -> Module:
+        """A view of this rank's share: a module of the original class, with ordinary tensors."""
+        part = _sharded_weight().Part
+        view = self._view(lambda x: part(x) if isinstance(x, Parameter) else self._part(x))
+        _bind_load_hooks(view)
+        return view
+
+    def _view(self, part: Callable[[Tensor], Tensor]) -> Module:
+        view = object.__new__(self._experts_class)
+        vars(view).update(self.__getstate__(), num_experts=self.share.stop - self.share.start)
+        for kind in "_parameters", "_buffers":
+            vars(view)[kind] = {
+                name: part(x) if name in self._sharded_names else x
+                for name, x in getattr(self, kind).items()
+            }
+        return view
+
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    def _part(self, x: Tensor) -> Tensor:
+        """This rank's experts, of a tensor that is sharded or whole."""
+        if _saving.is_sharded(x):
+            return _sharded_weight().own_part(x, self._gradient_divisor)
+        return x[self.share]
+
+    def _from_part(self, part: Tensor) -> Tensor:
+        group = self.group or distributed.group.WORLD
+        return _sharded_weight().from_part(part, self.num_experts, group)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         _experts.check_choices(hidden_states, top_k_index, top_k_weights)
+        module = self._view(self._part)
+        up, down = _experts.read(module)
         routing = route(top_k_index, self.num_experts)
-        x = spread(_experts.as_input(self.local, hidden_states), routing)
+        x = spread(_experts.as_input(hidden_states, down), routing)
 
         # All-to-all needs its sizes on the host, so here is the one synchronisation.
         counts = routing.ends.diff(prepend=routing.ends.new_zeros(1))
@@ -51,31 +119,124 @@ class ExpertParallel(torch.nn.Module):
         if any(row[-1] for row in host_table) and not x.requires_grad:
             x = x.detach().requires_grad_()  # the others' gradients pass through this rank too
 
-        # Rows arrive by rank and then by expert, so they are routed once more.
         x = _Exchange.apply(x, sent, received, self.group)
         arrivals = table[:, self.share]
-        ids = torch.repeat_interleave(arrivals.flatten(), output_size=len(x)) % arrivals.shape[1]
-        local = route(ids[:, None], arrivals.shape[1])
-        y = _experts.run(self.local, spread(x, local), local, self.share.start)
-        y = _Exchange.apply(combine(y, None, local), received, sent, self.group)
+        if count := arrivals.shape[1]:
+            # Rows arrive by rank and then by expert, so they are routed once more.
+            ids = torch.repeat_interleave(arrivals.flatten(), output_size=len(x)) % count
+            local = route(ids[:, None], count)
+            y = _experts.run(module, up, down, spread(x, local), local, self.share.start)
+            y = combine(y, None, local, x.dtype)
+        else:  # no rows, but the ranks must agree on which parameters have gradients
+            y = x + sum(p.sum() for p in module.parameters())
+        y = _Exchange.apply(y, received, sent, self.group)
 
         if unsent:
             y = torch.nn.functional.pad(y, (0, 0, 0, unsent))
-        return combine(y, top_k_weights, routing).to(hidden_states.dtype)
+        return combine(y, top_k_weights, routing, hidden_states.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Module:
+        """A DTensor's mesh names a kind of device, so a move needs a new one."""
+
+        def convert(x: Tensor) -> Tensor:
+            return self._from_part(fn(self._part(x))) if _saving.is_sharded(x) else fn(x)
+
+        return super()._apply(convert, recurse)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for name in self._sharded_names:
+            if prefix + name in state and not keep_vars:
+                state[prefix + name] = _sharded_weight().standard(state[prefix + name])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Takes whole weights too, such as those of the model before it was sharded."""
+        for name in self._sharded_names:
+            given, own = state.get(prefix + name), getattr(self, name)
+            if not isinstance(given, Tensor) or given.shape != own.shape:
+                continue  # torch reports it
+            if _saving.is_sharded(given) and _cut(given) != _cut(own):
+                raise ArgumentError(
+                    f"{prefix}{name} holds the share of another rank or group; "
+                    "save and load it with torch.distributed.checkpoint"
+                )
+            device = given.device if own.is_meta else own.device
+            state[prefix + name] = self._from_part(self._part(given.detach()).to(device, copy=True))
+        super()._load_from_state_dict(state, prefix, *others)
 
 
-def _shard(experts: torch.nn.Module, share: slice) -> torch.nn.Module:
-    """A copy with some of the experts. It shares the rest of the module, such as the activation."""
-    local = copy.copy(experts)
-    local._parameters, local._buffers = dict(experts._parameters), dict(experts._buffers)
-    for name, suffix in itertools.product(_experts.projections(experts), ["", "_bias", "_scale"]):
-        if (whole := getattr(experts, name + suffix, None)) is not None:
-            part = whole.detach()[share].clone()
-            if isinstance(whole, torch.nn.Parameter):
-                part = torch.nn.Parameter(part, whole.requires_grad)
-            setattr(local, name + suffix, part)
-    local.num_experts = share.stop - share.start
-    return local
+def _sharded_weight() -> Any:
+    return import_late("ckreg.torch._sharded_weight")
+
+
+def _bind_load_hooks(module: Module) -> None:
+    """Unlike its other hooks, these remember the module that they were copied from."""
+    copied, module._load_state_dict_pre_hooks = module._load_state_dict_pre_hooks, OrderedDict()
+    for bound in copied.values():
+        module._register_load_state_dict_pre_hook(bound.hook, bound.with_module)
+
+
+def _cut(x: Any) -> tuple[Any, ...]:
+    return x.placements, x.device_mesh.shape, x.device_mesh.get_coordinate()
+
+
+def _check_experts(experts: Module) -> None:
+    kind = type(experts).__name__
+    if not _experts.holds_experts(experts):
+        names = " and ".join(_experts.projections(experts))
+        raise ArgumentTypeError(f"{kind} has no 3-D weights named {names}")
+    if any(map(_saving.is_sharded, experts.parameters())):
+        raise ArgumentTypeError(f"the weights of {kind} are sharded already")
+    if parametrize.is_parametrized(experts):
+        raise ArgumentTypeError(f"the weights of {kind} are computed, so they cannot be sharded")
+    _experts.read(experts)
+    # transformers' decorator declares that any implementation of its interface may stand in.
+    forward = getattr(experts.forward, "__func__", None)
+    origin = getattr(forward, "__globals__", {}).get("__name__")
+    if forward is not Module.forward and origin != "transformers.integrations.moe":
+        raise ArgumentTypeError(
+            f"{kind} has a forward of its own, which ExpertParallel would skip; move what it adds "
+            "to the weighted sum of the experts into a parent module or a hook, and remove it"
+        )
+
+
+@functools.cache
+def _watch_wrappers() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(_join_ddp)
+
+
+def _join_ddp(ddp: Module, name: str, model: Module) -> None:
+    """DistributedDataParallel would give every rank the experts of the first, and asks only the
+    root which weights to leave alone. But it registers the root before it sends anything."""
+    if not isinstance(ddp, DistributedDataParallel) or name != "module":
+        return
+    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+    sharded = {
+        key
+        for key, x in tensors
+        if isinstance(x, _sharded_weight().ShardedWeight) and key not in ddp.parameters_to_ignore
+    }
+    if not sharded:
+        return
+    layers = {model.get_submodule(key.rpartition(".")[0]) for key in sharded}
+    ranks = set(distributed.get_process_group_ranks(ddp.process_group))
+    for layer in layers:
+        if not isinstance(layer, ExpertParallel):
+            raise ArgumentError("the weights of ExpertParallel cannot be replicated")
+        own = set(distributed.get_process_group_ranks(layer.group or distributed.group.WORLD))
+        if own != ranks:
+            raise ArgumentError(
+                f"DistributedDataParallel spans the ranks {sorted(ranks)} and ExpertParallel "
+                f"{sorted(own)}; give them the same group, or reduce the gradients yourself"
+            )
+    if not any(p.requires_grad and key not in sharded for key, p in model.named_parameters()):
+        raise ArgumentError(
+            "only sharded experts are trained, so leave out DistributedDataParallel"
+        )
+    # In one place, it spells the root's own weights with a leading dot.
+    ddp.parameters_to_ignore |= sharded | {f".{key}" for key in sharded}
+    for layer in layers:
+        layer._gradient_divisor = len(ranks)  # as it averages the other gradients
 
 
 class _Exchange(torch.autograd.Function):
