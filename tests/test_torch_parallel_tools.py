@@ -212,6 +212,7 @@ def local_is_a_view(device, folder):
     parameters = [*sharded.router.parameters(), *layer.local.parameters()]
     train(single, sharded, [optim.Adam(single.parameters()), optim.Adam(parameters)], device)
 
+    assert_close(copy.deepcopy(layer.local).state_dict(), layer.local.state_dict())
     layer.local.down_proj.sum().backward()
     assert_close(layer.down_proj.grad.full_tensor(), torch.ones_like(single.experts.down_proj))
     layer.local.requires_grad_(False)
@@ -228,6 +229,15 @@ def hooks_of_the_experts_run(device, folder):
     single.experts = ExpertParallel(single.experts)
     _, own = batch(device)
     assert_close(single(own), 9 * sharded(own))
+
+
+def gradients_have_gradients(device, folder):
+    single, sharded = both = models(device)
+    shares = 1, distributed.get_world_size()
+    for model, x, count in zip(both, batch(device), shares, strict=True):
+        (slope,) = torch.autograd.grad(model(x) / count, model.experts.down_proj, create_graph=True)
+        (slope.to_local() if model is sharded else slope).square().sum().backward()
+    assert_same_gradients(single.experts, sharded.experts)
 
 
 def a_compiled_model_trains(device, folder):
@@ -323,7 +333,8 @@ CHECKS = [
 
 
 def test_ranks_with_unequal_shares(device, tmp_path):
-    on_ranks(ranks_on(device), device, tmp_path, *CHECKS, a_compiled_model_trains)
+    others = gradients_have_gradients, a_compiled_model_trains
+    on_ranks(ranks_on(device), device, tmp_path, *CHECKS, *others)
 
 
 def test_a_rank_with_no_experts(tmp_path):

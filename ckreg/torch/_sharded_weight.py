@@ -128,11 +128,23 @@ def from_part(part: Tensor, count: int, group: Any) -> Tensor:
 
 def own_part(x: Tensor, divisor: int = 1) -> Tensor:
     """This rank's part. Its gradient reaches `x`, over `divisor`."""
-    with torch._C.DisableTorchFunctionSubclass():
-        part = DTensor.to_local(x)
-    if divisor > 1 and part.requires_grad:
-        part.register_hook(lambda grad: grad / divisor)
-    return part
+    return _OwnPart.apply(x, divisor) if torch.is_grad_enabled() else x._local_tensor
+
+
+class _OwnPart(torch.autograd.Function):
+    """As to_local, whose backward pass takes longer than a small GEMM to describe the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, divisor: int) -> Tensor:
+        ctx.spec, ctx.divisor = x._spec, divisor
+        return x._local_tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = grad / ctx.divisor if ctx.divisor > 1 else grad
+        if grad.requires_grad:
+            return from_part(grad, ctx.spec.shape[0], ctx.spec.mesh.get_group()), None
+        return DTensor(grad.contiguous(), ctx.spec, requires_grad=False), None
 
 
 class Part(torch.nn.Parameter):
@@ -146,6 +158,9 @@ class Part(torch.nn.Parameter):
         if whole.requires_grad:
             self.register_post_accumulate_grad_hook(cls._hand_over)
         return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
 
     def _hand_over(self) -> None:
         arrived = Tensor.grad.__get__(self)
