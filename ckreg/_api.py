@@ -2,6 +2,7 @@
 
 import functools
 import os
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 from ckreg._argument import Argument
 from ckreg._calls import Calls
 from ckreg._factory import Factory
-from ckreg._tensor import is_torch, view
 from ckreg.operations.contraction import Contraction
 from ckreg.operations.fixed_nk import GroupedGemmFixedNK, constant_offsets
 from ckreg.operations.grouped import GroupedGemm
@@ -72,13 +72,14 @@ def grouped_gemm_fixed_nk(
 ) -> Any:
     """The rows of a[rows,K] up to each of the G `offsets`, times that group's b[G,K,N].
     With b[K,N], the offsets cut K, and the result is the G products of those parts."""
-    ends = _checked_offsets(offsets, a, b)
+    if isinstance(offsets, (list, tuple, range)):
+        offsets = _as_array(offsets)
 
     def describe() -> Argument:
         return GroupedGemmFixedNK(
             a,
             b,
-            offsets if ends is None else ends,
+            offsets,
             a_op=a_op,
             b_op=b_op,
             ds=ds,
@@ -88,42 +89,17 @@ def grouped_gemm_fixed_nk(
             k_batch=k_batch,
         )
 
-    if ends is None:
-        argument = describe()
-        return default_factory().select(argument, instance).launch(argument)
     options = GroupedGemmFixedNK.kind, a_op, b_op, epilogue, out_dtype, k_batch, instance
-    return _calls().run(describe, (a, b, ds, ends, out), options, instance)
+    return _calls().run(describe, (a, b, ds, offsets, out), options, instance)
 
 
-def _checked_offsets(offsets: Any, a: Any, b: Any) -> Any:
-    """The offsets as an array, if they are on a GPU or plainly valid. A remembered launch reads
-    no values, so the rest are left to GroupedGemmFixedNK."""
+def _as_array(offsets: Sequence[Any]) -> Any:
+    """Or the offsets as they are, if GroupedGemmFixedNK will have something to say of them."""
     try:
-        if isinstance(offsets, (list, tuple, range)):
-            ends = list(offsets)
-            if not all(issubclass(kind, int | np.integer) for kind in set(map(type, ends))):
-                return None
-            offsets = constant_offsets(ends)
-        elif getattr(offsets, "is_cuda", False):
-            return offsets
-        elif isinstance(offsets, np.ndarray) or (is_torch(offsets) and _has_memory(offsets)):
-            ends = offsets.tolist()
-        elif (tensor := view("offsets", offsets)).device == "cpu":
-            ends = tensor.numpy().tolist()
-        else:
-            return offsets
-        x = a[0] if isinstance(a, (list, tuple)) else a
-        w = b[0] if isinstance(b, (list, tuple)) else b
-        rows = (w if len(w.shape) == 2 else x).shape[0]
-        return offsets if ends[0] >= 0 and ends[-1] <= rows and ends == sorted(ends) else None
-    except Exception:
-        return None
-
-
-def _has_memory(offsets: Any) -> bool:
-    """`tolist` reads past the end of a storage that has shrunk."""
-    last = offsets.storage_offset() + (offsets.numel() - 1) * offsets.stride(0)
-    return bool(last * offsets.itemsize < offsets.untyped_storage().nbytes())
+        integers = all(issubclass(kind, int | np.integer) for kind in set(map(type, offsets)))
+        return constant_offsets(offsets) if integers else offsets
+    except struct.error:
+        return offsets
 
 
 def contract(

@@ -10,10 +10,10 @@ from ckreg._errors import ArgumentError
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-def is_watching() -> bool:
+def is_watching() -> Any:
     """Whether torch follows even tensors that require no gradient, for tangents or a trace."""
     torch = sys.modules["torch"]
-    return bool(
+    return (
         (torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
         or torch.utils._python_dispatch._is_in_torch_dispatch_mode
         or torch._C._is_tracing()
@@ -52,4 +52,4 @@ def _is_recording_a_graph() -> bool:
 
 def mark_written(tensors: Sequence[Any]) -> None:
     """So that a backward pass that saved their old values fails, as after any in-place change."""
-    sys.modules["torch"].autograd.graph.increment_version(tensors)
+    sys.modules["torch"]._C._increment_version(tensors)

@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,6 +124,17 @@ def current_stream(like: Tensor) -> int:
         stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(like.array.get_device())
         return stream
     return _dlpack.current_stream(like.array)
+
+
+def stream_reader(like: Tensor) -> Callable[[], int]:
+    """`current_stream` for many launches, with no Python in it for torch. It holds only the
+    arrays of other libraries on a GPU."""
+    if like.device == "cpu":
+        return int
+    if is_torch(like.array):
+        raw_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
+        return functools.partial(raw_stream, like.array.get_device())
+    return functools.partial(_dlpack.current_stream, like.array)
 
 
 @functools.cache

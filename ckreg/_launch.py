@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from math import inf
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from ckreg._argument import Argument
@@ -15,7 +16,9 @@ from ckreg._family import Instance
 from ckreg._ordering import launch_in_order, left_on_host, refuse_capture, speakers
 from ckreg._signature import Signature, allocator, is_plain_torch
 from ckreg._tensor import Tensor, is_torch, view
-from ckreg.cores._family import Kernel, NativeFamily
+from ckreg.cores._family import NativeFamily
+from ckreg.cores._kernel import Kernel
+from ckreg.operations.fixed_nk import GroupedGemmFixedNK
 
 _REMEMBERED_OVERLAPS = 8
 
@@ -36,13 +39,17 @@ class Launch:
         given = [*argument.inputs, *argument.outputs]
         self._speakers, self._on_host = speakers(given), left_on_host(given)
         self._measured = [i for i, tensor in enumerate(given) if is_plain_torch(tensor.array)]
+        self._offsets: tuple[int, int] | None = None  # their place, and that of what they cut
+        if isinstance(argument, GroupedGemmFixedNK) and argument.offsets.device == "cpu":
+            self._offsets = len(inputs) - 1, len(argument.a) if argument.ragged_k else 0
+        self._like = _stand_in(argument.inputs[0])
         self._lay_out(inputs + outputs, argument.inputs[0], argument.outputs[0].array is None)
 
     def _lay_out(self, tensors: Sequence[Tensor], like: Tensor, allocates: bool) -> None:
         self._allocators, self._spans = [], []
         self._allowed: tuple[Hashable, ...] = ()
         self._last_safe: list[int] = []
-        self._reaches = [tensors[i].span()[1] if tensors[i].size else -inf for i in self._measured]
+        self._reaches = [_reach(tensors[i]) for i in self._measured]
         if allocates:
             outputs = tensors[len(self._argument.inputs) :]
             check_fits("the result", sum(t.size * t.itemsize for t in outputs), like.device)
@@ -70,7 +77,7 @@ class Launch:
             for i, array in enumerate(call.arrays):
                 tensors[i] = view(tensors[i].name, array)
             return self.instance.launch(argument.with_tensors(tensors[:count], tensors[count:]))
-        like = replace(argument.inputs[0], array=call.arrays[0])
+        like = self._like or replace(argument.inputs[0], array=call.arrays[0])
         for i in self._on_host:
             refuse_capture(argument.inputs[i].name, call.arrays[i], like)
         results, addresses = call.arrays[count:], call.addresses.copy()
@@ -88,10 +95,16 @@ class Launch:
         return argument.result(results)
 
     def is_safe(self, call: Signature) -> bool:
-        """Whether the tensors have their memory, and lie apart or meet just as they did in a call
-        that was checked."""
+        """Whether the tensors have their memory, offsets on the host are in order, and the tensors
+        lie apart or meet just as they did in a call that was checked."""
         if any(map(operator.gt, self._reaches, call.rooms)):
             return False
+        if self._offsets:
+            place, cut = self._offsets
+            array = call.arrays[place]
+            ends = [0, *(array if hasattr(array, "tolist") else view("", array).numpy()).tolist()]
+            if ends[-1] > call.shapes[cut][0] or ends != sorted(ends):
+                return False
         if not self._spans or (addresses := call.addresses) == self._last_safe:
             return True
         if (overlaps := self._overlaps(addresses)) and overlaps not in self._allowed:
@@ -115,3 +128,18 @@ class Launch:
                 end = high
             previous = i
         return tuple(overlaps)
+
+
+def _reach(tensor: Tensor) -> float:
+    """The bytes from a torch tensor's first element to past its last."""
+    if not all(tensor.shape):
+        return -inf
+    strides = tensor.strides
+    return (sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1) * tensor.itemsize
+
+
+def _stand_in(like: Tensor) -> Tensor | None:
+    """An empty array of the same library and device, if one is cheap to make."""
+    if is_plain_torch(like.array):
+        return Tensor(like.name, like.dtype, (0,), (1,), like.device, 0, like.array.new_empty(0))
+    return view(like.name, np.empty(0)) if isinstance(like.array, np.ndarray) else None

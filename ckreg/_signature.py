@@ -41,13 +41,13 @@ class Signature:
             if kind in _torch_types:
                 shape, address = x.shape, x.data_ptr()
                 refused = x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled())
-                facts += x.dtype, x.stride(), x.device, refused
+                facts += x.dtype, x.stride(), x.device, refused, address % VECTOR_BYTES
                 storage = x.untyped_storage()
                 start = storage.data_ptr()
                 self.rooms.append(start and start + storage.nbytes() - address)
             elif kind is np.ndarray:
                 shape, address = x.shape, numpy_address(x)
-                facts += x.dtype, x.strides, x.flags.writeable
+                facts += x.dtype, x.strides, x.flags.writeable, address % VECTOR_BYTES
             elif kind is tuple or kind is list:
                 facts.append(len(x))
                 if x:
@@ -63,9 +63,16 @@ class Signature:
             else:
                 t = view("", x)
                 shape, address = t.shape, t.address
-                facts += kind, t.dtype, t.strides, t.device, t.writable, t.staged
+                facts += (
+                    kind,
+                    t.dtype,
+                    t.strides,
+                    t.device,
+                    t.writable,
+                    t.staged,
+                    address % VECTOR_BYTES,
+                )
                 self._holders.append(t.holder)
-            facts.append(address % VECTOR_BYTES)
             self.shapes.append(shape)
             self.arrays.append(x)
             self.addresses.append(address)

@@ -99,3 +99,17 @@ def test_so_do_subnormal_sums(device, rows):
     a, b = wide(whole((rows, 72))) * 2.0**-70, wide(whole((72, 40))) * 2.0**-70
     arguments = each_kind(device, a.astype(bfloat16), b.astype(bfloat16), out_dtype="float32")
     assert_all_give(arguments, (a @ b).astype(np.float32))
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("rows", [3, 20, 110])
+def test_one_subnormal_anywhere_counts(orders, rows):
+    random = np.random.default_rng(rows)
+    for side in 0, 1, 0, 1, 0, 1:
+        n, k = random.integers(1, [150, 1300])
+        operands = [np.ones((rows, k)), np.ones((k, n))]
+        operands[side][...] = 0
+        operands[side][*random.integers(0, operands[side].shape)] = 2.0**-130
+        a, b = (x.astype(bfloat16, order) for x, order in zip(operands, orders, strict=True))
+        argument = ckreg.GroupedGemm([a], [b], out_dtype="float32")
+        assert_all_give([argument], np.matmul(*operands).astype(np.float32))

@@ -2,8 +2,6 @@
 
 import functools
 import json
-import struct
-import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -14,18 +12,15 @@ import msgspec
 
 from ckreg._argument import Argument
 from ckreg._cards import driver_refusal
-from ckreg._devices import current_stream, is_capturing, outlast_launch, synchronize
-from ckreg._errors import ArgumentError, LaunchError, OutOfMemoryError, PluginError
+from ckreg._errors import PluginError
 from ckreg._family import Family, Support
 from ckreg._memo import Memo
-from ckreg._signature import Allocator, allocator
 from ckreg._targets import Target, card_for
-from ckreg._tensor import Tensor, is_torch
 from ckreg.cores import _triton_launch
 from ckreg.cores._cpu import CpuParams
 from ckreg.cores._cuda import CudaParams, Gather
-from ckreg.cores._gemm import ABI_VERSION, Gemm, M
-from ckreg.cores._threads import follow_torch
+from ckreg.cores._gemm import ABI_VERSION, Gemm
+from ckreg.cores._kernel import Kernel, place_of_rows
 from ckreg.cores._triton import TritonParams
 from ckreg.cores._triton_launch import TritonKernel
 from ckreg.cores._typical import typical
@@ -36,8 +31,6 @@ _CORES = get_args(CpuParams | CudaParams | TritonParams)
 # Every instance of a family asks about the same argument, so it is lowered once.
 _lowered: weakref.WeakKeyDictionary[Argument, dict[object, Gemm]] = weakref.WeakKeyDictionary()
 _estimates: Memo[dict[object, float]] = Memo(16_384)  # groups, each of a few hundred bytes
-# A CUDA graph may outlive the plan that it captured, and nothing says when it has gone.
-_captured: dict[int, Any] = {}
 
 
 class NativeFamily(Family):
@@ -136,7 +129,7 @@ class NativeFamily(Family):
             gemm = self.params.arranged(gemm, card_for(self.target, gemm.device))
         make = functools.partial(self.kernels.Kernel, self._index)
         threaded = self.kernels if isinstance(self.params, CpuParams) else None
-        return Kernel(make, gemm.encode(), gemm.address_order(), _place_of_rows(gemm), threaded)
+        return Kernel(make, gemm.encode(), gemm.address_order(), place_of_rows(gemm), threaded)
 
     def repeatable(self, argument: Argument) -> "Kernel | TritonKernel | None":
         """The kernel, if other buffers with the same 16-byte alignment need no new support check
@@ -162,106 +155,8 @@ def _inherits(family: Family, *methods: str) -> bool:
     return inherited and type(family.params) in _CORES
 
 
-class Kernel:
-    """A compiled kernel for one problem. It runs on any buffers of the same sizes, strides and
-    alignment, given the addresses of the inputs and then the outputs."""
-
-    def __init__(
-        self,
-        make: Callable[..., Any],
-        encoded: bytes,
-        order: list[int],
-        rows_at: int | None,
-        threaded: ModuleType | None,
-    ) -> None:
-        """`threaded` is its module, if it runs on OpenMP's threads."""
-        self._threaded = threaded
-        self._make, self._encoded, self._order, self._rows_at = make, encoded, order, rows_at
-        self._native = _translated(make, encoded, len(order))
-        self._workspace_bytes: int = self._native.workspace_bytes
-        self._allocate: Allocator | None = None
-
-    def with_rows(self, rows: int) -> "Kernel | None":
-        """For a ragged problem, the same with another count of rows."""
-        if self._rows_at is None:
-            return None
-        encoded = bytearray(self._encoded)
-        struct.pack_into("=q", encoded, self._rows_at, rows)
-        return Kernel(self._make, bytes(encoded), self._order, self._rows_at, self._threaded)
-
-    def _workspace(self, like: Tensor) -> tuple[Any, int]:
-        """An array, which must outlive the launch, and its address."""
-        if not self._workspace_bytes:
-            return None, 0
-        if self._allocate is None:
-            wanted = Tensor("the workspace", "int8", (self._workspace_bytes,), (1,))
-            self._allocate = allocator(wanted, like)
-        return self._allocate(like)
-
-    def run(self, addresses: list[int], like: Tensor) -> None:
-        """`like` supplies the device, the stream and the allocator."""
-        if self._threaded:
-            follow_torch(self._threaded)
-        _array, workspace = self._workspace(like)
-        ordered = [addresses[slot] for slot in self._order]
-        _translated(self._native.bind_and_launch, ordered, workspace, current_stream(like))
-        if workspace:
-            outlast_launch(like)
-
-    def bind(self, addresses: list[int], like: Tensor) -> Callable[[], None]:
-        ordered = [addresses[slot] for slot in self._order]
-        array, workspace = self._workspace(like)
-        native, threaded = self._native, self._threaded
-
-        def without_workspace() -> None:
-            if threaded:
-                follow_torch(threaded)
-            _translated(native.launch, ordered, 0, current_stream(like))
-
-        if array is None:
-            return without_workspace
-
-        streams = {current_stream(like)}
-        if is_capturing(like):  # tables written now would exist only once the graph had run
-            call = native.bind_and_launch
-        else:
-            call = native.launch
-            _translated(native.bind, ordered, workspace, current_stream(like))
-            synchronize(like)  # the plan may run on another stream
-
-        def launch() -> None:
-            stream = current_stream(like)
-            if stream and is_capturing(like):
-                _captured[workspace] = array
-            elif stream not in streams and is_torch(array):
-                # Or torch could hand the memory out again while this stream still reads it.
-                array.record_stream(sys.modules["torch"].cuda.current_stream(array.device))
-                streams.add(stream)
-            _translated(call, ordered, workspace, stream)
-
-        return launch
-
-
-def _place_of_rows(gemm: Gemm) -> int | None:
-    """In bytes from the end of the encoded problem, which ends with its extents and strides."""
-    if not gemm.ragged or gemm.ranks[M] != 1 or len(gemm.extents) != 1:
-        return None
-    return 8 * int(gemm.modes(M).start - gemm.extents.size - gemm.strides.size)
-
-
 def _addresses(argument: Argument) -> list[int]:
     return [tensor.address for tensor in (*argument.inputs, *argument.outputs)]
-
-
-def _translated(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except ValueError as error:
-        raise ArgumentError(str(error)) from None
-    except MemoryError:
-        raise OutOfMemoryError("the kernel's tables or buffers do not fit in memory") from None
-    except RuntimeError as error:
-        raise LaunchError(str(error)) from None
 
 
 @functools.cache
