@@ -195,6 +195,16 @@ def a_rank_loads_its_own_file_and_no_other(device, folder):
     train(single, resumed, optimizers, device)
 
 
+def state_dicts_of_the_first_form_load_whole(device, folder):
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    for count in 6, 7:  # which the first form cut as DTensor does, and otherwise
+        torch.manual_seed(count)
+        whole, layer = Experts(count), ExpertParallel(Experts(count).to(device))
+        own = slice(count * rank // ranks, count * (rank + 1) // ranks)
+        layer.load_state_dict({f"local.{k}": x[own] for k, x in whole.state_dict().items()})
+        assert_same(whole.to(device), layer)
+
+
 def a_copy_is_averaged(device, folder):
     averages, swa = [], optim.swa_utils
     for first, second in zip(models(device), models(device, seed=1), strict=True):
@@ -321,6 +331,7 @@ CHECKS = [
     a_checkpoint_resumes_training_and_loads_unsharded,
     whole_weights_load,
     a_rank_loads_its_own_file_and_no_other,
+    state_dicts_of_the_first_form_load_whole,
     a_copy_is_averaged,
     local_is_a_view,
     hooks_of_the_experts_run,

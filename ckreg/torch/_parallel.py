@@ -151,6 +151,7 @@ class ExpertParallel(Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Takes whole weights too, such as those of the model before it was sharded."""
+        self._migrate(state, prefix)
         for name in self._sharded_names:
             given, own = state.get(prefix + name), getattr(self, name)
             if not isinstance(given, Tensor) or given.shape != own.shape:
@@ -163,6 +164,22 @@ class ExpertParallel(Module):
             device = given.device if own.is_meta else own.device
             state[prefix + name] = self._from_part(self._part(given.detach()).to(device, copy=True))
         super()._load_from_state_dict(state, prefix, *others)
+
+    def _migrate(self, state: dict[str, Any], prefix: str) -> None:
+        """A state dict of the first form holds one rank's experts under `local.`, cut as evenly as
+        can be. Where that is not torch.chunk's cut, the ranks pool theirs."""
+        ranks = len(self._shares)
+        cuts = [self.num_experts * rank // ranks for rank in range(ranks)]
+        for key in sorted(key for key in state if key.startswith(f"{prefix}local.")):
+            name, x = key.removeprefix(f"{prefix}local."), state.pop(key)
+            if name in self._sharded_names and cuts != [share.start for share in self._shares]:
+                parts: list[Any] = [None] * ranks
+                distributed.all_gather_object(parts, x.cpu(), self.group)
+                x = torch.cat(parts)
+            elif name in self._sharded_names and len(x) == self.share.stop - self.share.start:
+                own = getattr(self, name)
+                x = self._from_part(x if own.is_meta else x.to(own.device))
+            state[prefix + name] = x
 
 
 def _sharded_weight() -> Any:
