@@ -25,6 +25,7 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
 
     operation: ClassVar[type[Argument]]
     case_sensitive: ClassVar[tuple[str, ...]] = ()
+    _reads_python: ClassVar[bool] = False  # a plugin's own fields are left as its caller gave them
 
     storage: dict[str, Storage] = {}
 
@@ -33,9 +34,12 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
         for name, schema, default in _fields(type(self)):
             if (value := getattr(self, name)) is default:
                 continue
+            if not self._reads_python and name != "storage":
+                continue
             try:
                 plain = msgspec.to_builtins(value, enc_hook=_plain)
-                value = convert(plain if name in self.case_sensitive else _folded(plain), schema)
+                folds = self._reads_python and name not in self.case_sensitive
+                value = convert(_folded(plain) if folds else plain, schema)
             except Misfit as misfit:
                 raise ArgumentError(about((name, *misfit.location), str(misfit))) from None
             except TypeError as error:

@@ -46,6 +46,8 @@ class Shaped(NamedTuple):
 
 
 class ProductProblem(Problem, kw_only=True):
+    _reads_python = True
+
     dtype: str | Dtypes
     epilogue: list[Spelling] | str = []
     ds: list[Operand | str] | None = None  # by default, a bias for each step that reads a tensor
