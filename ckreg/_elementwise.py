@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,9 +100,9 @@ def split_gate(epilogue: Any) -> tuple[Any, Gate | None]:
     """The epilogue with a gated last step reduced to its activation, and where the gates lie."""
     if not (isinstance(epilogue, list | tuple) and epilogue and _is_gated(epilogue[-1])):
         return epilogue, None
-    match epilogue[-1]:
-        case (_, str(activation), gate) if activation in ACTIVATIONS and gate in get_args(Gate):
-            return [*epilogue[:-1], activation], gate
+    step = epilogue[-1]
+    if len(step) == 3 and step[1] in ACTIVATIONS and step[2] in ("halves", "interleaved"):
+        return [*epilogue[:-1], step[1]], step[2]
     raise ArgumentError(
         f"epilogue[{len(epilogue) - 1}] is {epilogue[-1]!r}, but gated takes an activation "
         f"({', '.join(ACTIVATIONS)}) and then halves or interleaved, "

@@ -88,7 +88,7 @@ def forward(
     up, down = read(module)
     routing = route(top_k_index, down.weight.shape[0])
     x = spread(as_input(hidden_states, down), routing)
-    y = run(module, up, down, x, routing, widen=top_k_weights.dtype == torch.float32)
+    y = run(module, up, down, x, routing)
     return combine(y, top_k_weights, routing, hidden_states.dtype)
 
 
@@ -118,29 +118,22 @@ def run(
     x: Tensor,
     routing: Routing,
     first_expert: int = 0,
-    widen: bool = False,
 ) -> Tensor:
-    """Each row through its expert. Rows without one give zeros. With `widen`, the caller will
-    convert them to float32, which the GEMM does for less."""
+    """Each row through its expert. Rows without one give zeros."""
     # A backward pass needs the activation's input, and storing it is cheaper than a second GEMM.
     trains = torch.is_grad_enabled() and needs_gradient(t for t in (x, *up, *down) if t is not None)
     if step := "" if trains else _fused_step(module):
         x = _project(module, up, x, routing.ends, step)
     else:
         x = cast(_activate(module, _project(module, up, x, routing.ends)), x.dtype)
+    y = _project(module, down, x, routing.ends)
     if getattr(module, "has_post_expert_norm", False):
-        return _normed(module, _project(module, down, x, routing.ends), routing, first_expert)
-    wide = torch.float32 if widen and not trains and x.dtype.itemsize == 2 else None
-    return _project(module, down, x, routing.ends, out_dtype=wide)
+        return _normed(module, y, routing, first_expert)
+    return y
 
 
 def _project(
-    module: Any,
-    projection: Projection,
-    x: Tensor,
-    ends: Tensor,
-    last_step: str = "",
-    out_dtype: torch.dtype | None = None,
+    module: Any, projection: Projection, x: Tensor, ends: Tensor, last_step: str = ""
 ) -> Tensor:
     weight = autocast(projection.weight)
     b = [weight if getattr(module, "is_transposed", False) else weight.mT]
@@ -150,7 +143,7 @@ def _project(
     if projection.bias is not None:
         ds, steps = [projection.bias.unsqueeze(1)], ["add", *steps]
     epilogue = ",".join(steps)
-    return _fixed_nk.call([x], b, ends, ds, b_op=b_op, epilogue=epilogue, out_dtype=out_dtype)
+    return _fixed_nk.call([x], b, ends, ds, b_op=b_op, epilogue=epilogue)
 
 
 def _normed(module: Any, y: Tensor, routing: Routing, first_expert: int) -> Tensor:

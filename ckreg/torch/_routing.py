@@ -45,7 +45,7 @@ def spread(x: Tensor, routing: Routing) -> Tensor:
 
 def combine(y: Tensor, weights: Tensor | None, routing: Routing, dtype: torch.dtype) -> Tensor:
     """For each token, the weighted sum of its rows, accumulated in at least float32 and given in
-    `dtype`. The weights are never rounded, or experts that nearly cancel would give zero."""
+    `dtype`. The weights keep their precision, or experts that nearly cancel would give zero."""
     if weights is not None and weights.dtype != y.dtype:
         weights = cast(weights, torch.promote_types(weights.dtype, y.dtype))
     if _is_transformed():
@@ -63,8 +63,13 @@ def _is_transformed() -> bool:
 def _sums(y: Tensor, weights: Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor:
     if torch.compiler.is_compiling():  # which fuses those, and not embedding_bag
         return _plain_sums(y, weights, rows, dtype)
-    if weights is not None:
-        y = cast(y, weights.dtype)
+    if weights is not None and weights.dtype != y.dtype:
+        if y.dtype == dtype == torch.bfloat16:
+            # A weight in two parts is 256 times as precise as a row, and spares a wide copy of y.
+            high = weights.to(dtype)
+            weights, rows = torch.cat([high, (weights - high).to(dtype)], 1), rows.repeat(1, 2)
+        else:
+            y = cast(y, weights.dtype)
     sums = torch.nn.functional.embedding_bag(rows, y, mode="sum", per_sample_weights=weights)
     return cast(sums, dtype)
 

@@ -117,7 +117,7 @@ def standard(x: Tensor) -> Tensor:
 
 def from_part(part: Tensor, count: int, group: Any) -> Tensor:
     """Given this rank's part of `count` experts. Nothing is copied or sent."""
-    mesh = DeviceMesh.from_group(group, part.device.type)
+    mesh = DeviceMesh.from_group(group, "cpu" if part.is_meta else part.device.type)
     whole = torch.empty(count, *part.shape[1:], device="meta")
     return adopt(
         DTensor.from_local(
