@@ -73,10 +73,10 @@ class Calls:
         instance = self.factory.select(argument, pinned)
         if not _is_repeatable(argument, call):
             return instance.launch(argument)
-        if pinned is None and (is_torch(like := call.arrays[0]) or isinstance(like, np.ndarray)):
+        if pinned is None and _allocates_surely(argument):
             launch = Launch(instance, argument)
             result = launch(call)
-        else:  # the instance has not been asked, or the library may not allocate as it is told
+        else:  # ask the instance, and allocate before any table is built
             result = instance.launch(argument)
             launch = Launch(instance, argument)
         launch.allow(call.addresses)
@@ -93,6 +93,13 @@ def _is_repeatable(argument: Argument, call: Signature) -> bool:
         and len(given) == len(call.arrays)
         and all(t.array is x and not t.staged for t, x in zip(given, call.arrays, strict=True))
     )
+
+
+def _allocates_surely(argument: Argument) -> bool:
+    """Other libraries may give another dtype, and the tables of a huge result take minutes."""
+    like = argument.inputs[0].array
+    small = sum(tensor.size for tensor in argument.outputs) < 2**28
+    return small and (is_torch(like) or isinstance(like, np.ndarray))
 
 
 def _but_for_rows(call: Signature) -> Hashable:

@@ -112,19 +112,21 @@ def allocator(wanted: Tensor, like: Tensor) -> Allocator:
         return tensor.array, tensor.address
 
     if is_torch(like.array):
-        torch, device = sys.modules["torch"], like.array.device
-        empty, torch_dtype = torch.empty_strided, getattr(torch, dtype)
+        # The compiler's allocators skip the dispatcher, which takes as long as they do.
+        torch, index = sys.modules["torch"], like.array.get_device()
+        allocators, torch_dtype = torch._C._dynamo.guards, getattr(torch, dtype)
+        empty = allocators._empty_strided_cpu if index < 0 else allocators._empty_strided_cuda
         size = wanted.size * wanted.itemsize
         huge = wants_huge_pages(size, like)
 
         def with_torch(like: Tensor) -> tuple[Any, int]:
-            try:
-                array = empty(shape, strides, dtype=torch_dtype, device=device)
-                address = array.data_ptr()
-            except RuntimeError:
-                address = 0
-            if not address:  # it did not fit, or one of torch's transforms made it
+            if index >= 0 and torch._C._cuda_getDevice() != index:
                 return general(like)
+            try:
+                array = empty(shape, strides, torch_dtype)
+            except RuntimeError:
+                return general(like)  # which says what did not fit
+            address = array.data_ptr()
             if huge:
                 ask_for_huge_pages(address, size)
             return array, address

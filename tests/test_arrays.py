@@ -216,11 +216,16 @@ def test_other_tools_of_torch_get_the_product_or_a_refusal(torch):
     with FlopCounterMode(display=False):
         assert_equal(matmul(a, b), A @ B)
     compiled = torch.compile(lambda x: matmul(x + 1, b) * 2, backend="aot_eager")
-    for x in a, -a:
+    for x in a, -a, a[:3], a[:4]:
         assert_equal(compiled(x), 2 * (wide(x) + 1) @ B)
+    plan = factory().plan(ckreg.Contraction("mk,kn", held := a.clone(), b))
+    compiled = torch.compile(lambda x: (held.copy_(x), plan() * 2)[1], backend="aot_eager")
+    for x in a, -a:
+        assert_equal(compiled(x), 2 * wide(x) @ B)
     for transform in torch.func.grad, torch.func.functionalize:
-        with pytest.raises(ckreg.ArgumentError, match="no memory"):
-            transform(lambda x: (matmul(a, b) * x.sum()).sum())(a)
+        assert transform(lambda x: (matmul(a, b) * x).sum())(torch.ones(())) == (A @ B).sum()
+        with pytest.raises(ckreg.ArgumentError, match=r"no memory|requires a gradient"):
+            transform(lambda x: matmul(x, b).sum())(a)
     with pytest.raises(ckreg.ArgumentTypeError, match="Proxy"):
         torch.fx.symbolic_trace(lambda x: matmul(x, b))
 
