@@ -99,6 +99,9 @@ class ExpertParallel(Module):
         group = self.group or distributed.group.WORLD
         return _sharded_weight().from_part(part, self.num_experts, group)
 
+    # It reads sizes on the host, so it could never be one graph. And compiled by torch 2.11, the
+    # exchange gets a gradient of zero.
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         _experts.check_choices(hidden_states, top_k_index, top_k_weights)
         module = self._view(self._part)
