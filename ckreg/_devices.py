@@ -8,6 +8,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,16 @@ from ckreg._errors import ArgumentTypeError, LaunchError, OutOfMemoryError
 from ckreg._forks import import_late
 from ckreg._tensor import Tensor, is_torch, view
 
-HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+def host_memory(container_limit: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(physical, int(container_limit.read_bytes()))
+    except (OSError, ValueError):  # there is none, or it is "max"
+        return physical
+
+
+HOST_MEMORY = host_memory()
 _HUGE_ARRAY = 2**22  # the bytes from which NumPy asks for huge pages
 
 # HIP's functions that take the same arguments as the CUDA driver's.

@@ -5,6 +5,7 @@ import pytest
 from support import assert_equal, factory, whole, wide
 
 import ckreg
+from ckreg import _devices
 
 A, B = whole((8, 8), np.float32), whole((8, 8), np.float32, seed=1)
 CALLS = {
@@ -140,3 +141,11 @@ def test_a_plan_refuses_an_export_that_has_moved():
     a.array = 2 * A
     with pytest.raises(ckreg.ArgumentError, match="a has moved"):
         plan()
+
+
+def test_a_container_would_kill_a_process_that_passed_its_limit(write, monkeypatch):
+    assert _devices.host_memory(write("max\n")) > 2**28
+    monkeypatch.setattr(_devices, "HOST_MEMORY", _devices.host_memory(write("1048576\n")))
+    column = np.ones((1024, 1), np.float32)
+    with pytest.raises(ckreg.OutOfMemoryError, match="the result needs"):
+        ckreg.contract("mk,nk", column, column)
