@@ -48,9 +48,9 @@ def torch():
 
 
 @pytest.fixture
-def jax(request):
+def jax():
     jax = pytest.importorskip("jax")
-    if request.node.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+    if jax.default_backend() != "gpu":
         pytest.skip("needs JAX with a GPU")
     return jax
 

@@ -1,6 +1,8 @@
 """Runs a problem on every installed instance that accepts it."""
 
 import functools
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -109,6 +111,14 @@ def captured(torch, launch):
         finally:
             graph.capture_end()
     return graph, result
+
+
+def run_alone(script):
+    """In a new process, where a crash fails only this test and the peak memory is its own."""
+    preamble = "import ckreg, numpy as np\nfrom support import *\n"
+    command = [sys.executable, "-c", preamble + script]
+    done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
 
 
 def forget_cards():

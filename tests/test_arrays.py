@@ -1,11 +1,12 @@
 """NumPy's odd arrays, torch tensors, and other libraries' arrays through DLPack."""
 
 import copy
+import importlib.util
 import pickle
 
 import numpy as np
 import pytest
-from support import altered, assert_equal, bfloat16, factory, on, poisoned, whole, wide
+from support import altered, assert_equal, bfloat16, factory, on, poisoned, run_alone, whole, wide
 
 import ckreg
 
@@ -108,22 +109,28 @@ def test_a_capsule_that_another_consumer_has_taken():
         matmul(Stale(A), B)
 
 
-def test_jax_arrays_are_never_changed(jax):
-    a, b = (jax.device_put(x, jax.devices("cpu")[0]) for x in (A, B))
-    out = a @ b * 0
-    with pytest.raises(ckreg.ArgumentError, match="out is read-only"):
-        matmul(a, b, out=out)
-    assert not out.any()
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+def test_jax_arrays_are_never_changed():
+    """Alone, since JAX starts threads that a later test's fork would copy."""
+    run_alone("""
+import jax, pytest
+from test_arrays import A, B, matmul
+a, b = (jax.device_put(x, jax.devices("cpu")[0]) for x in (A, B))
+out = a @ b * 0
+with pytest.raises(ckreg.ArgumentError, match="out is read-only"):
+    matmul(a, b, out=out)
+assert not out.any()
 
-    weights = B.copy()
-    plan = factory().plan(ckreg.Contraction("mk,kn", a, weights))
-    first = plan()
-    weights *= 2
-    assert_equal(np.asarray(plan()), 2 * A @ B)
-    assert_equal(np.asarray(first), A @ B)
-    a.delete()
-    with pytest.raises(ckreg.ArgumentError, match="a cannot be exported"):
-        matmul(a, b)
+weights = B.copy()
+plan = factory().plan(ckreg.Contraction("mk,kn", a, weights))
+first = plan()
+weights *= 2
+assert_equal(np.asarray(plan()), 2 * A @ B)
+assert_equal(np.asarray(first), A @ B)
+a.delete()
+with pytest.raises(ckreg.ArgumentError, match="a cannot be exported"):
+    matmul(a, b)
+""")
 
 
 def test_half_of_the_protocol_is_not_enough():

@@ -1,22 +1,13 @@
 """A launch lets other threads run, and reads and allocates no more than it promises."""
 
-import subprocess
 import sys
 import threading
 
 import numpy as np
 import pytest
-from support import ROOT, factory, whole
+from support import factory, run_alone, whole
 
 import ckreg
-
-
-def run_alone(script):
-    """In a new process, where a crash fails only this test and the peak memory is its own."""
-    preamble = "import ckreg, numpy as np\nfrom support import *\n"
-    command = [sys.executable, "-c", preamble + script]
-    done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
 
 
 def test_a_launch_releases_the_gil():

@@ -7,6 +7,8 @@ import pytest
 from support import ROOT, assert_right, factory
 
 import ckreg
+from ckreg import _targets
+from ckreg._cards import Card
 from ckreg._samples import samples
 from ckreg.problems import BUILT_IN
 
@@ -62,7 +64,8 @@ def test_check_passes_every_instance(device, schema):
 
 
 @each_kind
-def test_the_samples_reach_the_instances_of_absent_targets_too(schema):
+def test_the_samples_reach_the_instances_of_absent_targets_too(monkeypatch, schema):
+    monkeypatch.setitem(_targets._LEAST_CARDS, "sm_80", Card(108, 166_912))  # an A100 takes all
     for device in "cpu", "cuda":
         assert reaching(instances_of(schema, device), schema, device)
 
