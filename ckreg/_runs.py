@@ -2,7 +2,6 @@
 its runs looks again at whatever may have changed."""
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ckreg._argument import Argument
-from ckreg._autograd import is_watching, mark_written, refuse_gradients
+from ckreg._autograd import mark_written, refuse_gradients
 from ckreg._devices import is_capturing, shows_stream
 from ckreg._ordering import launch_in_order, left_on_host, refuse_capture, speakers
+from ckreg._snapshot import may_gain_gradients_unseen, snapshot
 from ckreg._tensor import Tensor, is_torch
 
 
@@ -59,51 +59,29 @@ class Plan:
     def __init__(self, argument: Argument, launch: Callable[[], None]) -> None:
         self._run = surrounded(argument, launch)
         self._tensors = tensors = [*argument.inputs, *argument.outputs]
-        torches = list({id(t.array): t for t in tensors if is_torch(t.array)}.values())
-        self._torches = _Torches(torches) if torches else None
+        self._torches = [t for t in tensors if is_torch(t.array)]
+        if self._torches:
+            self._remember()
         self._exported = _exported(tensors)
         # NumPy does not resize an array that is weakly referenced, even when told not to check.
         arrays = [t.array for t in tensors if isinstance(t.array, np.ndarray)]
         arrays += [array.base for array in arrays if isinstance(array.base, np.ndarray)]
         self._pins = list(map(weakref.ref, arrays))
 
+    def _remember(self) -> None:
+        self._unchanged = snapshot([t.array for t in self._torches])
+        watched = [t for t in self._torches if may_gain_gradients_unseen(t.array)]
+        self._names, self._arrays = [t.name for t in watched], [t.array for t in watched]
+
     def __call__(self) -> Any:
         if self._torches:
-            self._torches.check()
+            refuse_gradients(self._names, self._arrays)
+            if not self._unchanged():
+                _check_torch(self._torches)
+                self._remember()
         if self._exported:
             _check_others(self._exported, self._tensors)
         return self._run()
-
-
-class _Torches:
-    """`_check_torch` in a few calls that loop in C, since a plan may have thousands of tensors."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        torch = sys.modules["torch"]
-        self._tensors, self._arrays = tensors, [tensor.array for tensor in tensors]
-        self._names = [tensor.name for tensor in tensors]
-        self._data_ptr, self._nbytes = torch.Tensor.data_ptr, torch.UntypedStorage.nbytes
-        self._remember()
-
-    def _remember(self) -> None:
-        arrays = self._arrays
-        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
-        self._look_the_same = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._addresses = list(map(self._data_ptr, arrays))
-        self._storages = list({array.untyped_storage() for array in arrays})
-        self._sizes = list(map(self._nbytes, self._storages))
-        self._require_gradients = any(array.requires_grad for array in arrays)
-
-    def check(self) -> None:
-        if not (
-            self._look_the_same.check(*self._arrays)
-            and list(map(self._data_ptr, self._arrays)) == self._addresses
-            and list(map(self._nbytes, self._storages)) == self._sizes
-        ):
-            _check_torch(self._tensors)  # the guards also fail when only a mode has changed
-            self._remember()
-        elif self._require_gradients or is_watching():
-            refuse_gradients(self._names, self._arrays)
 
 
 def _check_torch(tensors: Sequence[Tensor]) -> None:

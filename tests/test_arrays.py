@@ -271,6 +271,18 @@ def test_a_plan_does_not_lose_a_gradient_either(torch):
         assert_equal(plan(), A @ B)
 
 
+@pytest.mark.parametrize("kind", ["fresh", "view", "frozen"])
+def test_nor_one_that_is_switched_on_later(torch, kind):
+    base = torch.tensor(A, requires_grad=kind == "frozen").requires_grad_(False)
+    plan = factory().plan(ckreg.Contraction("mk,kn", base[:] if kind == "view" else base, B))
+    for _ in range(2):
+        assert_equal(plan(), A @ B)
+        base.requires_grad_()
+        with pytest.raises(ckreg.ArgumentError, match="a requires a gradient"):
+            plan()
+        base.requires_grad_(False)
+
+
 @pytest.mark.parametrize("planned", [False, True])
 def test_a_backward_pass_sees_that_out_was_written(torch, planned):
     a, b, out = torch.tensor(A), torch.tensor(B), torch.zeros(5, 3)

@@ -1,5 +1,7 @@
 """Memory that is not there is refused, and a plan never uses an address that has gone stale."""
 
+import sys
+
 import numpy as np
 import pytest
 from support import assert_equal, factory, whole, wide
@@ -76,6 +78,10 @@ CHANGES = {
     "grown": lambda t: t.resize_(1000, 8),
     "cut": lambda t: t.resize_(4, 8),
     "freed": lambda t: t.untyped_storage().resize_(0),
+    "shrunk": lambda t: t.untyped_storage().resize_(0).resize_(252),
+    "retyped": lambda t: setattr(t, "data", t.view(t.int().dtype)),
+    "negated": lambda t: setattr(t, "data", t._neg_view()),
+    "swapped": lambda t: sys.modules["torch"].utils.swap_tensors(t, t.clone()),
 }
 
 
@@ -89,6 +95,28 @@ def test_a_plan_refuses_a_tensor_that_has_moved(torch, change, name):
     for _ in range(2):
         with pytest.raises(ckreg.ArgumentError, match=f"^{name} has moved"):
             plan()
+
+
+@pytest.mark.parametrize("axes", [2, 7])
+def test_one_among_many_tensors_of_any_rank(torch, axes):
+    ds = [torch.ones([2] * axes) for _ in range(30)]
+    a, spec = torch.ones([2] * axes), "abcdefg"[:axes]
+    argument = ckreg.Contraction(
+        f"{spec},->{spec}", a, torch.ones(()), ds=ds, epilogue=["add"] * 30
+    )
+    plan = factory().plan(argument)
+    assert (plan() == 31).all()
+    ds[17].transpose_(-1, -2)
+    with pytest.raises(ckreg.ArgumentError, match=r"ds\[17\] has moved"):
+        plan()
+
+
+def test_an_unchanged_tensor_is_not_asked_again(torch, monkeypatch):
+    a = torch.tensor(A)
+    plan = factory().plan(ckreg.Contraction("mk,kn", a, B))
+    monkeypatch.delattr(ckreg.Tensor, "check_unmoved")
+    a += 1
+    assert_equal(plan(), wide(a) @ B)
 
 
 @pytest.mark.parametrize("use", ["launch", "plan", "tune", "reference"])
