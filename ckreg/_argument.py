@@ -6,12 +6,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import msgspec
 from numpy.typing import NDArray
 
 from ckreg._devices import allocate, check_fits
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg._overlap import check_outputs
 from ckreg._tensor import Tensor
+
+MAX_K_BATCH = 65_536
+
+Index = tuple[slice | list[int], ...]
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,48 @@ class Argument(ABC):
                 f"made it {made.dtype}"
             )
         return made
+
+    # What tuning, ranking and dispatch ask. These answers suit any operation, and one that knows
+    # better gives its own.
+
+    def _key_roles(self) -> Sequence[Sequence[Tensor]]:
+        """The tensors whose dtypes and layouts are in its tuning key, by the part that they play.
+        This and the next two are part of the store's format."""
+        return [[tensor] for tensor in (*self.inputs, *self.outputs)]
+
+    def _key_sizes(self) -> str:
+        return " ".join("x".join(map(str, t.shape)) or "1" for t in (*self.inputs, *self.outputs))
+
+    def _key_options(self) -> list[str]:
+        if not (options := self.operation.options):
+            return []
+        return [msgspec.json.encode(options, enc_hook=repr, order="deterministic").decode()]
+
+    def _gemms(self) -> list[tuple[int, int, int, int]]:
+        """How many GEMMs of each M, N and K it is expected to be, if it is any."""
+        return []
+
+    def _expected_bytes(self) -> int:
+        """Unlike `bytes_moved`, it may not read a tensor, which could synchronise."""
+        return sum(tensor.size * tensor.itemsize for tensor in (*self.inputs, *self.outputs))
+
+    def _takes_any_values(self, tensor: Tensor) -> bool:
+        """Whether tuning may put random values in the place of this tensor's."""
+        return False
+
+    def _thinned(self) -> "tuple[Argument, list[Index]] | None":
+        """The problem on some rows and columns with all of K, and their place in each output."""
+        return None
+
+    def _host_offsets(self) -> tuple[int, int] | None:
+        """The place of an input on the host whose values must rise from zero, and of the input
+        whose rows they must not pass. A remembered launch checks that and no other value."""
+        return None
+
+    def _takes_other_rows(self) -> bool:
+        """Whether it stays as valid, and as supported by the tile cores, with a near count of
+        rows in every matrix that has as many as the first."""
+        return False
 
 
 def layout(tensor: Tensor) -> str:

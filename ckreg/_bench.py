@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckreg._argument import Argument
+from ckreg._argument import Argument, Index
 from ckreg._dtypes import NUMPY
 from ckreg._errors import is_out_of_memory, needing_memory
 from ckreg._family import Instance
 from ckreg._forks import delaying_forks
 from ckreg._reference import expect
-from ckreg._sampling import Index, on_host, thinned
+from ckreg._sampling import on_host, thinned
 from ckreg._tensor import Tensor
 from ckreg._timing import median_seconds
 

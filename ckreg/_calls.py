@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 
 from ckreg._argument import Argument
+from ckreg._buckets import ROW_BITS, bucket
 from ckreg._errors import UnsupportedError
 from ckreg._factory import Factory
-from ckreg._keys import ROW_BITS, bucket
 from ckreg._launch import Launch
 from ckreg._memo import Memo
 from ckreg._signature import Signature
 from ckreg._tensor import is_torch
 from ckreg.cores._family import has_core_rules
-from ckreg.operations.fixed_nk import GroupedGemmFixedNK
 
 _REMEMBERED_TENSORS = 16_384  # each takes about a kilobyte
 _WIDEST_ALIGNMENT = 4096  # that a plugin's own rules are expected to ask for
@@ -81,7 +80,7 @@ class Calls:
             launch = Launch(instance, argument)
         launch.allow(call.addresses)
         self._launches.put(key, launch, len(argument.inputs) + len(argument.outputs) + 1)
-        if _takes_other_rows(argument) and argument.kind not in self._with_own_rules:
+        if argument._takes_other_rows() and argument.kind not in self._with_own_rules:
             self._launches.put(_but_for_rows(call), launch)
         return result
 
@@ -109,15 +108,3 @@ def _but_for_rows(call: Signature) -> Hashable:
     rows = call.shapes[0][0]
     shapes = [(None, s[1]) if len(s) == 2 and s[0] == rows else s for s in call.shapes]
     return tuple(call.facts), tuple(shapes), bucket(rows, ROW_BITS)
-
-
-def _takes_other_rows(argument: Argument) -> bool:
-    """Whether every call that `_but_for_rows` confuses with this one is as valid and supported.
-    Offsets split the rows at launch, so a tile core's rules can only bound their total."""
-    if not isinstance(argument, GroupedGemmFixedNK) or argument.ragged_k:
-        return False
-    if not 1 < argument.rows < 2**30:
-        return False
-    row_stride, column_stride = map(abs, argument.e.strides)
-    rows_lie_apart = row_stride > (argument.e.shape[1] - 1) * column_stride
-    return rows_lie_apart and all(b.shape[:-1] != (argument.rows,) for b in argument.b)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from ckreg import _first_launch
 from ckreg._documents import Document
 from ckreg._errors import Error, PluginError
 from ckreg._family import Family, Instance
@@ -80,7 +81,9 @@ def make_instances(
                 raise document.error(at, str(error)) from error
             if not (hasattr(implementation, "target") and hasattr(implementation, "params")):
                 raise PluginError(f"{family.__name__}.__init__ must call that of ckreg.Family")
-            instances[entry.id] = Instance(entry.id, implementation, plugin, row.run_on_hardware)
+            instances[entry.id] = Instance(
+                entry.id, implementation, plugin, row.run_on_hardware, _first_launch
+            )
     return list(instances.values())
 
 

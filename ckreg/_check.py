@@ -22,7 +22,6 @@ from ckreg._registry import Registry
 from ckreg._samples import can_sample, deep_samples, samples, simpler
 from ckreg._schemas import not_one_of
 from ckreg._trial import Fault, Trial, same_bits
-from ckreg.problems._contraction import ContractionProblem, TextbookContraction
 
 Status = Literal["passed", "failed", "untested", "skipped"]
 
@@ -129,8 +128,8 @@ def _factory_with(plugin: str | None) -> Factory:
 
 def _offers(batch: list[Outcome], schema: type[Problem], seed: int, most: int) -> Iterator[Problem]:
     yield from itertools.islice(samples(schema, seed), most)
-    if schema is ContractionProblem and any(each.status == "untested" for each in batch):
-        yield from itertools.islice(samples(TextbookContraction, seed), most)
+    if (plainer := schema._plainer()) and any(each.status == "untested" for each in batch):
+        yield from itertools.islice(samples(plainer, seed), most)
 
 
 def _require_loaded(factory: Factory, name: str) -> None:

@@ -3,12 +3,11 @@
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 import numpy as np
 
-from ckreg import _first_launch
 from ckreg._argument import Argument
 from ckreg._dlpack import is_immutable
 from ckreg._errors import ArgumentError, UnsupportedError
@@ -77,6 +76,14 @@ class Family:
         return None
 
 
+class Probation(Protocol):
+    """Tries an instance on a device before it is trusted there."""
+
+    def failure(self, instance: "Instance", device: str) -> str | None: ...
+
+    def passes(self, instance: "Instance", argument: Argument) -> bool: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Instance:
     """A family, its parameters and a target."""
@@ -85,6 +92,7 @@ class Instance:
     implementation: Family = field(repr=False)
     plugin: str = field(default="", repr=False)
     run_on_hardware: bool = field(default=False, repr=False)
+    _probation: Probation | None = field(default=None, repr=False)
 
     @property
     def family(self) -> str:
@@ -125,7 +133,8 @@ class Instance:
             )
         if argument.bound and not (present := self.runs_here(argument.device)):
             return present
-        if argument.bound and (failure := _first_launch.failure(self, argument.device)):
+        on_probation = self._probation if argument.bound else None
+        if on_probation and (failure := on_probation.failure(self, argument.device)):
             return Support.refuse(failure)
         if unknown := argument.features.difference(self.implementation.features):
             return Support.refuse(f"its family's features do not include {min(unknown)}")
@@ -163,7 +172,7 @@ class Instance:
             )
         check_arrays(argument)
         support = self.is_supported_argument(argument)
-        if support and not _first_launch.passes(self, argument):
+        if support and self._probation and not self._probation.passes(self, argument):
             support = self.is_supported_argument(argument)
         if not support:
             raise UnsupportedError(f"{self.id} refuses this problem: {support.reason}")

@@ -12,20 +12,20 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ckreg._argument import Argument
 from ckreg._devices import is_capturing
 from ckreg._errors import ArgumentError
+from ckreg._family import Instance
 from ckreg._files import replacing
 from ckreg._forks import delaying_forks
 from ckreg._keys import device_model
 from ckreg._problem import Problem
+from ckreg._samples import samples
 from ckreg._store import cache_folder
 from ckreg._targets import AMD_CARDS
-
-if TYPE_CHECKING:
-    from ckreg._family import Instance
+from ckreg._trial import Trial
+from ckreg.problems import BUILT_IN
 
 _OFFERS = 300
 _ENOUGH_FLOPS = 2**21  # for several tiles, and several steps of K
@@ -48,14 +48,14 @@ def suspended() -> Iterator[None]:
         _suspended.reset(token)
 
 
-def failure(instance: "Instance", device: str) -> str | None:
+def failure(instance: Instance, device: str) -> str | None:
     """Why the instance is disabled on a device that runs it, if it is."""
     if _is_unproven(instance) and (fault := _verdict(instance, device)):
         return f"it is disabled, since the check before its first launch failed: {fault}"
     return None
 
 
-def passes(instance: "Instance", argument: Argument) -> bool:
+def passes(instance: Instance, argument: Argument) -> bool:
     """Runs the check if it is due. It cannot be while a graph is being captured."""
     if not (_is_unproven(instance) and argument.bound and argument.inputs):
         return True
@@ -72,12 +72,12 @@ def passes(instance: "Instance", argument: Argument) -> bool:
     return not _verdict(instance, device)
 
 
-def _is_unproven(instance: "Instance") -> bool:
+def _is_unproven(instance: Instance) -> bool:
     on_amd = instance.target.name in AMD_CARDS
     return on_amd and not instance.run_on_hardware and not _suspended.get()
 
 
-def _verdict(instance: "Instance", device: str) -> str | None:
+def _verdict(instance: Instance, device: str) -> str | None:
     known = _verdicts.setdefault(instance, {})
     if device not in known:
         try:
@@ -87,9 +87,7 @@ def _verdict(instance: "Instance", device: str) -> str | None:
     return known[device]
 
 
-def _check(instance: "Instance", argument: Argument) -> None:
-    from ckreg._trial import Trial  # which needs Instance, which needs this module
-
+def _check(instance: Instance, argument: Argument) -> None:
     device, record = argument.device, _record(instance, argument.device)
     if (problem := _small_problem(instance, argument)) is None:
         _verdicts[instance][device] = ""
@@ -117,11 +115,8 @@ def _check(instance: "Instance", argument: Argument) -> None:
         )
 
 
-def _small_problem(instance: "Instance", argument: Argument) -> Problem | None:
+def _small_problem(instance: Instance, argument: Argument) -> Problem | None:
     """A sample that the instance accepts, of the argument's dtype if there is one."""
-    from ckreg._samples import samples
-    from ckreg.problems import BUILT_IN
-
     schemas = [schema for schema in BUILT_IN if schema.operation.kind == argument.kind]
     best, best_merit = None, (False, False)
     for problem in (p for s in schemas for p in itertools.islice(samples(s, 0), _OFFERS)):
@@ -138,7 +133,7 @@ def _small_problem(instance: "Instance", argument: Argument) -> Problem | None:
     return best
 
 
-def _record(instance: "Instance", device: str) -> Path:
+def _record(instance: Instance, device: str) -> Path:
     facts = instance.id, instance.params, device_model(device), _versions(), sys.prefix
     return cache_folder() / "first-launch" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 

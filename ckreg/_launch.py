@@ -18,7 +18,6 @@ from ckreg._signature import Signature, allocator, is_plain_torch
 from ckreg._tensor import Tensor, is_torch, view
 from ckreg.cores._family import NativeFamily
 from ckreg.cores._kernel import Kernel
-from ckreg.operations.fixed_nk import GroupedGemmFixedNK
 
 _REMEMBERED_OVERLAPS = 8
 
@@ -39,9 +38,7 @@ class Launch:
         given = [*argument.inputs, *argument.outputs]
         self._speakers, self._on_host = speakers(given), left_on_host(given)
         self._measured = [i for i, tensor in enumerate(given) if is_plain_torch(tensor.array)]
-        self._offsets: tuple[int, int] | None = None  # their place, and that of what they cut
-        if isinstance(argument, GroupedGemmFixedNK) and argument.offsets.device == "cpu":
-            self._offsets = len(inputs) - 1, len(argument.a) if argument.ragged_k else 0
+        self._offsets = argument._host_offsets()
         self._like = _stand_in(argument.inputs[0])
         self._lay_out(inputs + outputs, argument.inputs[0], argument.outputs[0].array is None)
 

@@ -55,6 +55,11 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
         """A valid problem for `check` to try. `check` adds the `storage` itself."""
         raise NotImplementedError
 
+    @classmethod
+    def _plainer(cls) -> "type[Problem] | None":
+        """A schema whose samples are offered to an instance that accepts none of this one's."""
+        return None
+
     def describe(self, device: str = "cpu") -> Argument:
         """An Argument without buffers, which can be resolved but not launched."""
         return self.laid_out(device)[0]

@@ -1,6 +1,5 @@
 """The expected time of an instance on a problem, by which the factory ranks."""
 
-import collections
 import contextlib
 import math
 from typing import NamedTuple
@@ -9,11 +8,7 @@ from ckreg._argument import Argument
 from ckreg._dtypes import HALVES
 from ckreg._errors import ArgumentError
 from ckreg._family import Instance
-from ckreg._keys import ROW_BITS, bucket
 from ckreg._targets import Target, card_for
-from ckreg.operations.contraction import Contraction
-from ckreg.operations.fixed_nk import GroupedGemmFixedNK
-from ckreg.operations.grouped import GroupedGemm
 
 
 class _Rates(NamedTuple):
@@ -75,7 +70,7 @@ def estimate_seconds(
     if target.device != "cpu":
         workers = card_for(target, argument.device).multiprocessors
 
-    gemms = _gemms(argument)
+    gemms = argument._gemms()
     tiles = steps = 0  # a step is one tile's share of one tile of K
     for count, m, n, k in gemms:
         own = count * math.ceil(m / tile_m) * math.ceil(n / tile_n)
@@ -85,33 +80,6 @@ def estimate_seconds(
     busy = tiles / (math.ceil(tiles / workers) * workers) if tiles else 1
     reloaded = steps * (tile_m + tile_n) * tile_k * itemsize if min(tile_m, tile_n) > 1 else 0
 
-    # Not `bytes_moved`, which may read offsets from a device and so synchronise.
-    moved = sum(tensor.size * tensor.itemsize for tensor in tensors)
-    if isinstance(argument, GroupedGemmFixedNK):  # idle experts' weights are never read
-        idle = argument.groups - gemms[0][0]
-        moved -= idle * argument.n * argument.k * argument.b[0].itemsize
     computing = (flops / (peak * efficiency) + reloaded / rates.cache) / busy
     computing *= rates.workers / workers
-    return _LAUNCH_SECONDS + computing + moved / rates.memory
-
-
-def _gemms(argument: Argument) -> list[tuple[int, int, int, int]]:
-    """How many GEMMs of each M, N and K. There are none for a plugin's own kind of operation."""
-    if isinstance(argument, GroupedGemm):
-        pairs = zip(argument.a, argument.b, strict=True)
-        return [(1, a.shape[0], b.shape[1], b.shape[0]) for a, b in pairs]
-    if isinstance(argument, GroupedGemmFixedNK) and argument.ragged_k:
-        depth = math.ceil(argument.k / max(argument.groups, 1))
-        return [(argument.groups, argument.rows, argument.n, depth)]
-    if isinstance(argument, GroupedGemmFixedNK):  # as if rows fell on the experts at random
-        groups, rows = argument.groups, bucket(argument.rows, ROW_BITS)
-        busy = math.ceil(groups * (1 - (1 - 1 / max(groups, 1)) ** rows))
-        return [(busy, math.ceil(rows / max(busy, 1)), argument.n, argument.k)]
-    if isinstance(argument, Contraction):
-        einsum = argument.einsum
-        sizes: dict[str, int] = collections.defaultdict(lambda: 1)
-        for label, size in einsum.sizes.items():
-            owners = "m" * (label in einsum.a) + "n" * (label in einsum.b)
-            sizes[owners if label in einsum.e else "k"] *= size
-        return [(sizes["mn"], sizes["m"], sizes["n"], sizes["k"])]
-    return []
+    return _LAUNCH_SECONDS + computing + argument._expected_bytes() / rates.memory

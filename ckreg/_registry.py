@@ -1,5 +1,6 @@
 """Loads plugins, each whole or not at all, and records those that fail."""
 
+import functools
 import json
 import os
 import threading
@@ -18,7 +19,7 @@ from ckreg._family import Family, Instance
 from ckreg._forks import delaying_forks
 from ckreg._hooks import API_VERSION, Hooks
 from ckreg._problem import Problem
-from ckreg.problems import BUILT_IN
+from ckreg.operations import _plugin
 
 _FALSE = ("", "0", "false", "no", "off")
 
@@ -74,7 +75,7 @@ class Registry:
     def _keep(self, plugins: Sequence[Plugin]) -> None:
         """Replace, never mutate, so that other threads can go on reading."""
         self.plugins = tuple(sorted(plugins, key=lambda plugin: (plugin.name, plugin.origin)))
-        problems = [*BUILT_IN, *(kind for plugin in self.plugins for kind in plugin.operations)]
+        problems = [kind for plugin in (_built_in(), *self.plugins) for kind in plugin.operations]
         self.operations: Mapping[str, type[Problem]] = {p.operation.kind: p for p in problems}
         self.instances = tuple(each for plugin in self.plugins for each in plugin.instances)
 
@@ -97,10 +98,16 @@ class Registry:
         self._keep(kept)
 
 
+@functools.cache
+def _built_in() -> Plugin:
+    """It is in every registry, so it is not among the plugins that come and go."""
+    return _call_hooks(_plugin, Plugin("ckreg", "", "built in"))
+
+
 def _conflict(new: Plugin, plugins: Iterable[Plugin]) -> str | None:
     ids = {instance.id for instance in new.instances}
     kinds = {problem.operation.kind for problem in new.operations}
-    for problem in BUILT_IN:
+    for problem in _built_in().operations:
         if problem.operation.kind in kinds:
             return f"the operation {problem.operation.kind} is built into ckreg"
     for old in plugins:

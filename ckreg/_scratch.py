@@ -11,7 +11,6 @@ from ckreg._devices import allocate, check_fits
 from ckreg._dtypes import NUMPY
 from ckreg._forks import import_late
 from ckreg._tensor import Tensor, view
-from ckreg.operations._product import Product
 
 _ALIGNMENT = 256
 _MARGIN = 16_384  # where a candidate that overruns a tensor does no harm
@@ -32,7 +31,7 @@ def scratch(argument: Argument) -> Argument:
         start = low // _ALIGNMENT * _ALIGNMENT - _MARGIN
         first = tensors[members[0]]
         memory = _bytes(high - start + _MARGIN, first.device)
-        drawn = isinstance(argument, Product) and first is not getattr(argument, "offsets", None)
+        drawn = argument._takes_any_values(first)
         if drawn:
             _fill(memory, _random_bytes(first.dtype, members[0]))
         for i in members:

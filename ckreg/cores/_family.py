@@ -10,7 +10,7 @@ from typing import Any, ClassVar, get_args
 
 import msgspec
 
-from ckreg._argument import Argument
+from ckreg._argument import MAX_K_BATCH, Argument
 from ckreg._cards import driver_refusal
 from ckreg._errors import PluginError
 from ckreg._family import Family, Support
@@ -24,7 +24,6 @@ from ckreg.cores._kernel import Kernel, place_of_rows
 from ckreg.cores._triton import TritonParams
 from ckreg.cores._triton_launch import TritonKernel
 from ckreg.cores._typical import typical
-from ckreg.operations._product import MAX_K_BATCH
 
 _CORES = get_args(CpuParams | CudaParams | TritonParams)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckreg._argument import Argument, Operation, layout
+from ckreg._argument import MAX_K_BATCH, Argument, Operation, layout
 from ckreg._dtypes import FLOATS, INTEGERS, NUMPY, accumulator, check_pair, dtype_name
 from ckreg._elementwise import (
     Array,
@@ -23,8 +23,6 @@ from ckreg._elementwise import (
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg._forks import import_late
 from ckreg._tensor import Tensor, view
-
-MAX_K_BATCH = 65_536
 
 
 class Term(NamedTuple):
@@ -86,6 +84,17 @@ class Product(Argument):
     def _roles(self) -> Sequence[Sequence[Tensor]]:
         """The tensors that play each part: one each, or one for each group."""
         return [(tensor,) for tensor in (*self.inputs, *self.outputs)]
+
+    def _key_options(self) -> list[str]:
+        parts = {"a_op": self.a_steps, "b_op": self.b_steps, "epilogue": self.epilogue}
+        # A step's numbers do not change its speed.
+        words = [
+            f"{name}={','.join(s.op for s in steps)}" for name, steps in parts.items() if steps
+        ]
+        return [*words, f"gate={self.gate}"] if self.gate else words
+
+    def _takes_any_values(self, tensor: Tensor) -> bool:
+        return True
 
     @abstractmethod
     def _terms(self) -> Iterator[Term]: ...

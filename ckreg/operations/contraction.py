@@ -1,13 +1,18 @@
 """Batched tensor contraction: a two-operand einsum."""
 
+import collections
 import functools
 import math
+import string
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from ckreg._argument import Argument, Index
+from ckreg._buckets import bucket
 from ckreg._elementwise import Array
+from ckreg._sampling import ALL, cut, every_few
 from ckreg._tensor import Tensor, view
 from ckreg.operations import _einsum
 from ckreg.operations._product import Product, Term, view_each
@@ -97,3 +102,40 @@ class Contraction(Product):
         e = matrices(a, in_a, m, k) @ matrices(b, in_b, k, n)
         e = e.reshape([sizes[label] for label in batch + m + n])
         return rearranged(e, batch + m + n, in_e).copy()
+
+    def _key_sizes(self) -> str:
+        """Indices are renamed in order of appearance. The rows are the first that only A and E
+        have."""
+        einsum = self.einsum
+        names = {
+            label: string.ascii_lowercase[i % 26] + "'" * (i // 26)
+            for i, label in enumerate(dict.fromkeys([*einsum.a, *einsum.b]))
+        }
+        rows = next((each for each in einsum.a if each in einsum.e and each not in einsum.b), None)
+        a, b, e = ("".join(names[label] for label in own) for own in (einsum.a, einsum.b, einsum.e))
+        sizes = {name: f"={einsum.sizes[label]}" for label, name in names.items()}
+        if rows is not None:
+            sizes[names[rows]] = f"<={bucket(einsum.sizes[rows])}"
+        return " ".join([f"{a},{b}->{e}", *map("".join, sizes.items())])
+
+    def _gemms(self) -> list[tuple[int, int, int, int]]:
+        einsum = self.einsum
+        sizes: dict[str, int] = collections.defaultdict(lambda: 1)
+        for label, size in einsum.sizes.items():
+            owners = "m" * (label in einsum.a) + "n" * (label in einsum.b)
+            sizes[owners if label in einsum.e else "k"] *= size
+        return [(sizes["mn"], sizes["m"], sizes["n"], sizes["k"])]
+
+    def _thinned(self) -> tuple[Argument, list[Index]]:
+        einsum = self.einsum
+        kept = {
+            label: every_few(einsum.sizes[label])
+            for label in einsum.e
+            if (label in einsum.a) != (label in einsum.b)
+        }
+        left, right, place = (
+            tuple(kept.get(label, ALL) for label in own) for own in (einsum.a, einsum.b, einsum.e)
+        )
+        small = cut(self, [left, right, *[place] * len(self.ds)], [place])
+        small.einsum = _einsum.parse(small.spec, small.a.shape, small.b.shape)
+        return small, [place]

@@ -1,6 +1,7 @@
 """Grouped GEMM whose groups share N and K and split the rows of one A: an expert layer."""
 
 import itertools
+import math
 import numbers
 import struct
 from collections.abc import Iterator, Sequence
@@ -8,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ckreg._argument import Argument, Index
+from ckreg._buckets import ROW_BITS, bucket
 from ckreg._dtypes import FLOATS
-from ckreg._elementwise import Array, parse_combination, split_gate
+from ckreg._elementwise import Array, gate_and_up, parse_combination, split_gate
 from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg._sampling import ALL, cut, every_few
 from ckreg._tensor import Tensor, view
 from ckreg.operations._product import Product, Term, check_dtype, check_rank, view_each
 
@@ -200,6 +204,59 @@ class GroupedGemmFixedNK(Product):
             return [np.array(values).reshape(self.e.shape)]
         rest = np.zeros((self.rows - sum(map(len, values)), self.e.shape[1]))
         return [np.concatenate([*values, rest])]
+
+    def _key_roles(self) -> Sequence[Sequence[Tensor]]:
+        return [[tensor] for tensor in (*self.inputs[:-1], self.e)]  # all but the offsets
+
+    def _key_sizes(self) -> str:
+        if self.ragged_k:
+            return f"groups={self.groups} m={self.rows} n={self.n} k<={bucket(self.k)}"
+        return f"groups={self.groups} rows<={bucket(self.rows)} n={self.n} k={self.k}"
+
+    def _gemms(self) -> list[tuple[int, int, int, int]]:
+        if self.ragged_k:
+            return [(self.groups, self.rows, self.n, math.ceil(self.k / max(self.groups, 1)))]
+        # As if rows fell on the experts at random.
+        groups, rows = self.groups, bucket(self.rows, ROW_BITS)
+        busy = math.ceil(groups * (1 - (1 - 1 / max(groups, 1)) ** rows))
+        return [(busy, math.ceil(rows / max(busy, 1)), self.n, self.k)]
+
+    def _expected_bytes(self) -> int:
+        idle = self.groups - self._gemms()[0][0]  # whose weights are never read
+        return super()._expected_bytes() - idle * self.n * self.k * self.b[0].itemsize
+
+    def _takes_any_values(self, tensor: Tensor) -> bool:
+        return tensor is not self.offsets
+
+    def _thinned(self) -> tuple[Argument, list[Index]]:
+        rows = every_few(self.rows, 1 if self.ragged_k else self.groups)
+        columns = every_few(self.e.shape[-1])
+        wide: slice | list[int] = columns
+        if self.gate:
+            gates, ups = (range(self.n)[part][columns] for part in gate_and_up(self.gate, self.n))
+            wide = sorted([*gates, *ups])
+        a, b = [(rows, ALL)] * len(self.a), [(ALL, ALL, wide)] * len(self.b)
+        ds = [(ALL, rows, wide)] * len(self.ds)
+        place = (ALL, rows, columns)[-len(self.e.shape) :]
+        small = cut(self, [*a, *b, *ds, (ALL,)], [place])
+        if not self.ragged_k:
+            ends = np.searchsorted(np.arange(self.rows)[rows], small.inputs[-1].numpy())
+            small = small.with_tensors([*small.inputs[:-1], view("offsets", ends)], small.outputs)
+        small.rows, small.n = small.a[0].shape[0], small.b[0].shape[-1]
+        return small, [place]
+
+    def _host_offsets(self) -> tuple[int, int] | None:
+        if self.offsets.device != "cpu":
+            return None
+        return len(self.inputs) - 1, len(self.a) if self.ragged_k else 0
+
+    def _takes_other_rows(self) -> bool:
+        """Offsets split the rows at launch, so a tile core's rules can only bound their total."""
+        if self.ragged_k or not 1 < self.rows < 2**30:
+            return False
+        row_stride, column_stride = map(abs, self.e.strides)
+        rows_lie_apart = row_stride > (self.e.shape[1] - 1) * column_stride
+        return rows_lie_apart and all(b.shape[:-1] != (self.rows,) for b in self.b)
 
 
 def constant_offsets(ends: Sequence[int]) -> Array:

@@ -1,9 +1,13 @@
 """Grouped GEMM: every group has its own M, N, K and strides."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ckreg._argument import Argument, Index
+from ckreg._buckets import bucket
 from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg._sampling import ALL, cut, every_few
 from ckreg._tensor import Tensor
 from ckreg.operations._product import Product, Term, as_list, check_rank, view_each
 
@@ -92,3 +96,25 @@ class GroupedGemm(Product):
     def _terms(self) -> Iterator[Term]:
         for a, b, *ds in zip(self.a, self.b, *self.ds, strict=True):
             yield Term([a.numpy()], [b.numpy()], [d.numpy() for d in ds], a.shape[1])
+
+    def _key_roles(self) -> Sequence[Sequence[Tensor]]:
+        return [role for role in self._roles() if role]
+
+    def _key_sizes(self) -> str:
+        """Groups with one N and K count together, so that rows may move among them."""
+        rows = collections.defaultdict(list)
+        for a, b in zip(self.a, self.b, strict=True):
+            rows[b.shape].append(a.shape[0])
+        return ", ".join(
+            f"groups={len(each)} rows<={bucket(sum(each))} n={n} k={k}"
+            for (k, n), each in sorted(rows.items())
+        )
+
+    def _gemms(self) -> list[tuple[int, int, int, int]]:
+        pairs = zip(self.a, self.b, strict=True)
+        return [(1, a.shape[0], b.shape[1], b.shape[0]) for a, b in pairs]
+
+    def _thinned(self) -> tuple[Argument, list[Index]]:
+        places: list[Index] = [tuple(map(every_few, e.shape)) for e in self.e]
+        a, b = [(rows, ALL) for rows, _ in places], [(ALL, columns) for _, columns in places]
+        return cut(self, [*a, *b, *places * len(self.ds)], places), places

@@ -45,6 +45,10 @@ class ContractionProblem(ProductProblem, kw_only=True):
         out, ds = self.result_and_ds(arrays, e, shapes)
         return Contraction(self.spec, a, b, ds=ds, out=out, **self.options())
 
+    @classmethod
+    def _plainer(cls) -> type["ContractionProblem"]:
+        return TextbookContraction
+
     def _shape(self, term: _einsum.Labels) -> list[int]:
         shape = []
         for label in term:
