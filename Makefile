@@ -31,6 +31,7 @@ lint: $(VENV)/.extra-lint
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+	$(VENV)/bin/lint-imports --no-cache
 	$(RUN) mypy
 	$(RUN) mypy ckreg/templates/python/src/ckreg_myplugin/__init__.py
 	$(RUN) mypy ckreg/templates/native/src/ckreg_myplugin/__init__.py

@@ -11,7 +11,7 @@ from unittest import mock
 import ckreg
 from benchmarks import timing, workloads
 from benchmarks.cases import make_case
-from ckreg._timing import median_seconds
+from ckreg.tuning._timing import median_seconds
 
 _PROBLEMS = 64
 _FINALIST = 1.3  # times the best of the first, rough times

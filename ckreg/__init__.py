@@ -1,10 +1,7 @@
 """Find every kernel instance that can run a matrix operation, and run the fastest."""
 
 from ckreg._api import contract, default_factory, grouped_gemm, grouped_gemm_fixed_nk
-from ckreg._argument import Argument, Operation
-from ckreg._arrays import Arrays, Size, Storage
 from ckreg._check import Report, check
-from ckreg._draw import Draw
 from ckreg._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -15,17 +12,20 @@ from ckreg._errors import (
     PluginError,
     UnsupportedError,
 )
-from ckreg._factory import Choice, Factory
-from ckreg._family import Family, Instance, Params, Support
-from ckreg._hooks import hookimpl
-from ckreg._problem import Problem
-from ckreg._ranking import estimate_seconds
-from ckreg._registry import Plugin, Registry
-from ckreg._targets import Target
-from ckreg._tensor import Tensor, view
-from ckreg.operations.contraction import Contraction
-from ckreg.operations.fixed_nk import GroupedGemmFixedNK
-from ckreg.operations.grouped import GroupedGemm
+from ckreg.contracts._argument import Argument, Operation
+from ckreg.contracts._arrays import Arrays, Size, Storage
+from ckreg.contracts._draw import Draw
+from ckreg.contracts._estimate import estimate_seconds
+from ckreg.contracts._family import Family, Instance, Params, Support
+from ckreg.contracts._hooks import hookimpl
+from ckreg.contracts._problem import Problem
+from ckreg.contracts._targets import Target
+from ckreg.dispatch._factory import Choice, Factory
+from ckreg.memory._tensor import Tensor, view
+from ckreg.operations.contraction._argument import Contraction
+from ckreg.operations.fixed_nk._argument import GroupedGemmFixedNK
+from ckreg.operations.grouped._argument import GroupedGemm
+from ckreg.registry._registry import Plugin, Registry
 
 __version__ = "0.1.0"
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ckreg._argument import Argument
-from ckreg._calls import Calls
-from ckreg._factory import Factory
-from ckreg.operations.contraction import Contraction
-from ckreg.operations.fixed_nk import GroupedGemmFixedNK, constant_offsets
-from ckreg.operations.grouped import GroupedGemm
+from ckreg.contracts._argument import Argument
+from ckreg.dispatch._calls import Calls
+from ckreg.dispatch._factory import Factory
+from ckreg.operations.contraction._argument import Contraction
+from ckreg.operations.fixed_nk._argument import GroupedGemmFixedNK, constant_offsets
+from ckreg.operations.grouped._argument import GroupedGemm
 
 
 @functools.cache

@@ -9,19 +9,19 @@ from typing import Literal
 
 import msgspec
 
-from ckreg import _first_launch
 from ckreg._api import default_factory
-from ckreg._argument import Argument
-from ckreg._arrays import check_device
-from ckreg._dtypes import FLOATS
 from ckreg._errors import ArgumentError, PluginError
-from ckreg._factory import Factory
-from ckreg._family import Instance
-from ckreg._problem import Problem
-from ckreg._registry import Registry
-from ckreg._samples import can_sample, deep_samples, samples, simpler
-from ckreg._schemas import not_one_of
-from ckreg._trial import Fault, Trial, same_bits
+from ckreg.checking import _first_launch
+from ckreg.checking._samples import can_sample, deep_samples, samples, simpler
+from ckreg.checking._trial import Fault, Trial, same_bits
+from ckreg.contracts._argument import Argument
+from ckreg.contracts._arrays import check_device
+from ckreg.contracts._family import Instance
+from ckreg.contracts._problem import Problem
+from ckreg.dispatch._factory import Factory
+from ckreg.files._schemas import not_one_of
+from ckreg.memory._dtypes import FLOATS
+from ckreg.registry._registry import Registry
 
 Status = Literal["passed", "failed", "untested", "skipped"]
 

@@ -11,8 +11,9 @@ from support import assert_equal, assert_right, bfloat16, factory, on, supportin
 
 import ckreg
 from ckreg import Storage
-from ckreg._samples import samples
-from ckreg.cores import _gemm, _triton_launch, _triton_variant
+from ckreg.checking._samples import samples
+from ckreg.cores import _gemm
+from ckreg.cores.triton import _launch, _variant
 from ckreg.problems import ContractionProblem as Contraction
 from ckreg.problems import Dtypes, Operand
 from ckreg.problems import GroupedGemmFixedNKProblem as FixedNK
@@ -135,8 +136,8 @@ def test_activations(step, dtype):
 
 @pytest.mark.parametrize("name", ["in_place", "members", "gated_odd_halves", "many_indices"])
 def test_the_paths_of_huge_problems(monkeypatch, device, name):
-    monkeypatch.setattr(_triton_variant, "_NARROW", 0)
-    monkeypatch.setattr(_triton_launch, "_TILES_AT_ONCE", 3)
+    monkeypatch.setattr(_variant, "_NARROW", 0)
+    monkeypatch.setattr(_launch, "_TILES_AT_ONCE", 3)
     assert_right(ODD[name], device, repeat=False)
 
 

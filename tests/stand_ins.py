@@ -15,7 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
-    from ckreg import _registry
+    from ckreg.registry import _registry
 
     device = session.config.getoption("amd_on")
     if device == "cpu":
@@ -61,7 +61,7 @@ def interpret():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from ckreg.cores import _triton_kernels, _triton_launch
+    from ckreg.cores.triton import _kernels, _launch
 
     def word(value):
         if isinstance(value, tuple):
@@ -70,9 +70,9 @@ def interpret():
 
     def launch(program, like, grid, *words):
         with np.errstate(all="ignore"):
-            getattr(_triton_kernels, program.name)[grid](*word(words), *program.constants)
+            getattr(_kernels, program.name)[grid](*word(words), *program.constants)
 
-    _triton_launch.Program.launch = launch
+    _launch.Program.launch = launch
     _mend(interpreter, np, tl)
 
     # It patches the language again at every call of a function, which takes most of its time.

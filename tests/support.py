@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import ckreg
-from ckreg import _cards, _dlpack, _targets
-from ckreg._trial import Trial
+from ckreg.checking._trial import Trial
+from ckreg.contracts import _targets
+from ckreg.memory import _cards, _dlpack
 
 ROOT = Path(__file__).parents[1]
 bfloat16 = ml_dtypes.bfloat16

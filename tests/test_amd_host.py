@@ -10,7 +10,10 @@ import pytest
 from support import ROOT, altered, assert_equal, factory, forget_cards, whole, wide
 
 import ckreg
-from ckreg import Storage, _cards, _devices, _dlpack, _first_launch, _targets
+from ckreg import Storage
+from ckreg.checking import _first_launch
+from ckreg.contracts import _targets
+from ckreg.memory import _cards, _dlpack, _driver, _streams
 from ckreg.problems import ContractionProblem, Dtypes, GroupedGemmFixedNKProblem, GroupedGemmProblem
 
 CDNA, RDNA = ["gfx90a", "gfx942", "gfx950"], ["gfx1100", "gfx1201"]
@@ -29,7 +32,7 @@ def rocm(monkeypatch):
             ),
         )
         monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, Tensor=()))
-        for module in _cards, _dlpack:
+        for module in _cards, _dlpack, _driver:
             monkeypatch.setattr(module, "rocm_library", lambda: "libtorch_hip.so")
         forget_cards()
 
@@ -58,7 +61,7 @@ def test_a_card_selects_the_target_of_its_generation(rocm, name, target):
 def test_a_rocm_build_is_known_without_importing_it(write):
     write("raise SystemExit('imported')", "torch/__init__.py")
     site = write("", "torch/lib/libtorch_hip.so").parents[2]
-    code = f"import sys; sys.path.insert(0, {str(site)!r}); from ckreg import _dlpack as d; "
+    code = f"import sys; sys.path.insert(0, {str(site)!r}); from ckreg.memory import _dlpack as d; "
     subprocess.run([sys.executable, "-c", code + "assert d.rocm_library()"], check=True, cwd=ROOT)
 
 
@@ -102,10 +105,10 @@ def test_hip_is_asked_about_capture(rocm, monkeypatch):
 
     rocm("gfx942")
     hip = types.SimpleNamespace(hipStreamIsCapturing=capturing)
-    monkeypatch.setattr(_devices, "_hip_runtime", lambda: hip)
-    monkeypatch.setattr(_devices, "cuda_driver", lambda: None)
-    monkeypatch.setattr(_devices, "current_stream", lambda stream: stream)
-    assert [_devices.is_capturing(stream) for stream in (7, 8)] == [True, False]
+    monkeypatch.setattr(_driver, "_hip_runtime", lambda: hip)
+    monkeypatch.setattr(_driver, "cuda_driver", lambda: None)
+    monkeypatch.setattr(_streams, "current_stream", lambda stream: stream)
+    assert [_streams.is_capturing(stream) for stream in (7, 8)] == [True, False]
 
 
 def test_resolving_needs_neither_triton_nor_torch():

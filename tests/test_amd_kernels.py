@@ -10,7 +10,7 @@ import sys
 import pytest
 from support import ROOT, factory
 
-from ckreg._targets import AMD_CARDS
+from ckreg.contracts._targets import AMD_CARDS
 
 # Every instance accepts these. Between them they have both 16-bit types and each kind of load.
 PROBLEMS = {

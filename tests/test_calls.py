@@ -14,10 +14,11 @@ import pytest
 from support import assert_equal, on, poisoned, whole, wide
 
 import ckreg
-from ckreg import _api, _calls
-from ckreg._launch import Launch
+from ckreg import _api
 from ckreg._memo import Memo
 from ckreg.cores import NativeFamily, _family
+from ckreg.dispatch import _calls
+from ckreg.dispatch._launch import Launch
 
 ENDS = [3, 3, 11, 16]
 

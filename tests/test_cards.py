@@ -7,7 +7,7 @@ import pytest
 from support import factory, forget_cards
 
 import ckreg
-from ckreg import _cards
+from ckreg.memory import _cards
 from ckreg.problems import ContractionProblem, GroupedGemmProblem
 
 # Compute capability, multiprocessors, and the shared memory that a block may ask for.

@@ -20,7 +20,7 @@ from support import (
 )
 
 import ckreg
-from ckreg.cores import _cpu_cost
+from ckreg.cores.cpu import _cost
 
 PAIRS = [("float32",) * 2, (bfloat16,) * 2, (bfloat16, "int8"), ("float64",) * 2, ("int8",) * 2]
 each_pair = pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_only_the_paired_instances_take_subnormals_for_zero():
 
 @pytest.mark.parametrize("model", ["AMD EPYC (26/2)", "Intel(R) Xeon(R) (6/106)"])
 def test_full_rate_avx512_is_chosen_even_where_avx2_pads_less(monkeypatch, model):
-    monkeypatch.setattr(_cpu_cost, "device_model", lambda device: model)
+    monkeypatch.setattr(_cost, "device_model", lambda device: model)
     argument = ckreg.GroupedGemm([whole((200, 1280), "float32")], [whole((1280, 24), "float32")])
     narrow, broad = (
         min(each.implementation.estimate(argument) for each in factory().resolve(argument, target))

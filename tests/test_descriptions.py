@@ -8,8 +8,8 @@ import pytest
 from support import factory
 
 import ckreg
-from ckreg._documents import Document
-from ckreg._samples import samples
+from ckreg.checking._samples import samples
+from ckreg.files._documents import Document
 from ckreg.problems import BUILT_IN, ContractionProblem, Dtypes, GroupedGemmProblem
 
 GROUPED = "operation: grouped_gemm\ndtype: float16\nlayout: RCR\nm: [167, 183]\nn: 1000\nk: 544\n"

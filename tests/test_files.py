@@ -9,7 +9,7 @@ import sys
 import pytest
 from support import ROOT
 
-from ckreg._store import Entry, Store, user_store
+from ckreg.tuning._store import Entry, Store, user_store
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SMALL = "operation: grouped_gemm\ndtype: float32\nm: 5\nn: 8\nk: 12\n"

@@ -79,13 +79,13 @@ def work():
 problem = ckreg.problems.GroupedGemmFixedNKProblem(dtype="bf16", m=[3, 4], n=5, k=6)
 """,
     "storing": """
-from ckreg import _store
+from ckreg.tuning import _store
 _store._read_entries = pausing(_store._read_entries)
 def work():
     _store.user_store().add([_store.Entry(*[str(os.getpid())] * 8, 1.0)])
 """,
     "registering": """
-from ckreg import _registry
+from ckreg.registry import _registry
 from sample_plugins import Matmul, plugin_of
 registry, _registry._conflict = ckreg.Registry(only=[]), pausing(_registry._conflict)
 def work():

@@ -17,10 +17,10 @@ from support import (
 )
 
 import ckreg
-from ckreg._bench import Bench
-from ckreg._keys import key_of
 from ckreg.problems import Dtypes
 from ckreg.problems import GroupedGemmFixedNKProblem as FixedNK
+from ckreg.tuning._bench import Bench
+from ckreg.tuning._keys import key_of
 
 GATES = ["halves", "interleaved"]
 SWIGLU = ["gated", "silu", "halves"]

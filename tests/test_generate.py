@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import ROOT
 
-from ckreg._documents import Document
+from ckreg.files._documents import Document
 
 ROW = "  - {{family: mine, target: {}, name: n, params: {}}}\n"
 

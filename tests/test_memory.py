@@ -7,7 +7,7 @@ import pytest
 from support import assert_equal, factory, whole, wide
 
 import ckreg
-from ckreg import _devices
+from ckreg.memory import _allocation
 
 A, B = whole((8, 8), np.float32), whole((8, 8), np.float32, seed=1)
 CALLS = {
@@ -172,8 +172,8 @@ def test_a_plan_refuses_an_export_that_has_moved():
 
 
 def test_a_container_would_kill_a_process_that_passed_its_limit(write, monkeypatch):
-    assert _devices.host_memory(write("max\n")) > 2**28
-    monkeypatch.setattr(_devices, "HOST_MEMORY", _devices.host_memory(write("1048576\n")))
+    assert _allocation.host_memory(write("max\n")) > 2**28
+    monkeypatch.setattr(_allocation, "HOST_MEMORY", _allocation.host_memory(write("1048576\n")))
     column = np.ones((1024, 1), np.float32)
     with pytest.raises(ckreg.OutOfMemoryError, match="the result needs"):
         ckreg.contract("mk,nk", column, column)

@@ -9,7 +9,9 @@ import pytest
 from sample_plugins import Matmul, factory_of, plugin_of, source_of
 
 import ckreg
-from ckreg import _bench, _targets, _verify
+from ckreg.checking import _verify
+from ckreg.contracts import _targets
+from ckreg.tuning import _bench
 
 pytestmark = [pytest.mark.usefixtures("store"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 

@@ -7,9 +7,9 @@ import pytest
 from support import ROOT, assert_right, factory
 
 import ckreg
-from ckreg import _targets
-from ckreg._cards import Card
-from ckreg._samples import samples
+from ckreg.checking._samples import samples
+from ckreg.contracts import _targets
+from ckreg.memory._cards import Card
 from ckreg.problems import BUILT_IN
 
 each_kind = pytest.mark.parametrize("schema", BUILT_IN, ids=lambda schema: schema.operation.kind)

@@ -14,10 +14,10 @@ import pytest
 from support import assert_equal, factory, whole, wide
 
 import ckreg
-from ckreg import _factory
-from ckreg._export import read_export
-from ckreg._keys import key_of
-from ckreg._store import Entry, Store, user_store
+from ckreg.dispatch import _factory
+from ckreg.tuning._export import read_export
+from ckreg.tuning._keys import key_of
+from ckreg.tuning._store import Entry, Store, user_store
 
 # Written by the first release. Never write them again: every later release must read them.
 VERSION_1 = Path(__file__).with_name("fixtures") / "tuning-v1.sqlite3"
@@ -142,7 +142,7 @@ for i in range(5):
 def test_a_writer_that_is_killed_loses_nothing_that_was_stored(store):
     code = """
 import os
-from ckreg._store import user_store
+from ckreg.tuning._store import user_store
 factory.tune(problem(16), 0)
 with user_store()._transaction(writing=True) as database:
     database.execute("PRAGMA cache_size = 1")  # so that the file itself is half written

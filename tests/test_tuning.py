@@ -8,12 +8,12 @@ from sample_plugins import Matmul, factory_of, plugin_of
 from support import assert_equal, factory, on, whole, wide
 
 import ckreg
-from ckreg import _sampling
-from ckreg._bench import Bench
-from ckreg._ranking import estimate_seconds
-from ckreg._scratch import scratch
-from ckreg._store import user_store
-from ckreg._targets import TARGETS, card_for
+from ckreg.contracts import _sampling
+from ckreg.contracts._estimate import estimate_seconds
+from ckreg.contracts._targets import TARGETS, card_for
+from ckreg.tuning._bench import Bench
+from ckreg.tuning._scratch import scratch
+from ckreg.tuning._store import user_store
 
 pytestmark = [pytest.mark.usefixtures("store"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -183,7 +183,7 @@ def test_tuning_in_place_leaves_the_arrays_alone(device):
 @pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.parametrize("kind", ["grouped_gemm", "grouped_gemm_fixed_nk", "contraction"])
 def test_right_instances_pass_on_stand_ins_for_odd_problems(monkeypatch, device, kind, sampled):
-    from ckreg._samples import samples
+    from ckreg.checking._samples import samples
 
     if sampled:
         monkeypatch.setattr(_sampling, "_MOST_FLOPS", -1)

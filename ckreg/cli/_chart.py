@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ckreg._errors import ArgumentError
-from ckreg._files import saving
+from ckreg.files._writing import saving
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_BARS = 30

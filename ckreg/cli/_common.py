@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ckreg._factory import Factory
-from ckreg._family import Instance
-from ckreg._registry import Registry
+from ckreg.contracts._family import Instance
+from ckreg.dispatch._factory import Factory
+from ckreg.registry._registry import Registry
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A description, in YAML or JSON.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from ckreg._errors import ArgumentError, Error, LaunchError
-from ckreg._targets import AMD_CARDS, Target, architecture
 from ckreg.cli._common import (
     Catalog,
     File,
@@ -17,10 +16,11 @@ from ckreg.cli._common import (
     print_json,
     print_table,
 )
+from ckreg.contracts._targets import AMD_CARDS, Target, architecture
 from ckreg.cores._family import NativeFamily
-from ckreg.cores._triton import TritonParams
-from ckreg.cores._triton_launch import TritonKernel
-from ckreg.cores._triton_resources import compile_for
+from ckreg.cores.triton._launch import TritonKernel
+from ckreg.cores.triton._params import TritonParams
+from ckreg.cores.triton._resources import compile_for
 
 
 def compile_instances(

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from ckreg._dtypes import dtype_name
 from ckreg._errors import ArgumentError
-from ckreg._factory import Factory
-from ckreg._family import Instance
-from ckreg._samples import can_sample, samples
-from ckreg._schemas import not_one_of
-from ckreg._targets import Target
+from ckreg.checking._samples import can_sample, samples
 from ckreg.cli._common import Catalog, Json, instance_fields, open_factory, print_json, print_table
+from ckreg.contracts._family import Instance
+from ckreg.contracts._targets import Target
+from ckreg.dispatch._factory import Factory
+from ckreg.files._schemas import not_one_of
+from ckreg.memory._dtypes import dtype_name
 
 _OFFERS = 1000
 _AMD_NOTE = """\

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from ckreg._errors import ArgumentError
-from ckreg._files import saving
 from ckreg.cli._common import load_registry
+from ckreg.files._writing import saving
 
 # The templates are working plugins. Their own name is replaced in paths and in text.
 _TEMPLATES = Path(__file__).parents[1] / "templates"

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ckreg._registry import Plugin
 from ckreg.cli._common import Json, load_registry, print_json, print_table
+from ckreg.registry._registry import Plugin
 
 
 def plugins(

@@ -12,16 +12,16 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from ckreg._arrays import check_device
-from ckreg._bench import Bench
 from ckreg._errors import ArgumentError, OutOfMemoryError
-from ckreg._factory import Factory, by_reason, is_candidate
-from ckreg._family import Instance, Support
-from ckreg._keys import device_model
-from ckreg._problem import Problem
 from ckreg.cli._chart import Row, check_chart, draw_chart
 from ckreg.cli._common import Catalog, File, Json, open_factory, print_json, print_table
 from ckreg.cli._run import Values
+from ckreg.contracts._arrays import check_device
+from ckreg.contracts._family import Instance, Support
+from ckreg.contracts._problem import Problem
+from ckreg.dispatch._factory import Factory, by_reason, is_candidate
+from ckreg.memory._cards import device_model
+from ckreg.tuning._bench import Bench
 
 Refusals = dict[str, list[str]]  # ids by reason
 

@@ -7,9 +7,6 @@ from typing import Annotated
 import typer
 
 from ckreg._errors import UnsupportedError
-from ckreg._factory import Choice, Verdicts, by_reason, is_candidate
-from ckreg._family import Instance
-from ckreg._problem import Problem
 from ckreg.cli._common import (
     Catalog,
     File,
@@ -19,6 +16,9 @@ from ckreg.cli._common import (
     print_json,
     print_table,
 )
+from ckreg.contracts._family import Instance
+from ckreg.contracts._problem import Problem
+from ckreg.dispatch._factory import Choice, Verdicts, by_reason, is_candidate
 
 
 def resolve(

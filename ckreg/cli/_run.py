@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from ckreg._errors import Error, LaunchError
-from ckreg._timing import median_seconds
-from ckreg._trial import Trial
+from ckreg.checking._trial import Trial
 from ckreg.cli._common import Catalog, File, Json, open_factory, print_json
+from ckreg.tuning._timing import median_seconds
 
 
 class Values(enum.StrEnum):

@@ -8,10 +8,10 @@ import msgspec
 import typer
 
 from ckreg._errors import ArgumentError
-from ckreg._export import export_text, read_export
-from ckreg._files import saving
-from ckreg._store import user_store
 from ckreg.cli._common import Json, open_factory, print_json, print_table
+from ckreg.files._writing import saving
+from ckreg.tuning._export import export_text, read_export
+from ckreg.tuning._store import user_store
 
 app = typer.Typer(help="Show, clear, export or import what was tuned.", no_args_is_help=True)
 

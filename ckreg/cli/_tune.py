@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ckreg._arrays import check_device
 from ckreg._errors import Error
-from ckreg._factory import TUNING_SECONDS, Factory
-from ckreg._problem import Problem
 from ckreg.cli._common import Catalog, Json, open_factory, print_json
+from ckreg.contracts._arrays import check_device
+from ckreg.contracts._problem import Problem
+from ckreg.dispatch._factory import TUNING_SECONDS, Factory
 
 
 def tune(

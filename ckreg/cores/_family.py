@@ -10,20 +10,20 @@ from typing import Any, ClassVar, get_args
 
 import msgspec
 
-from ckreg._argument import MAX_K_BATCH, Argument
-from ckreg._cards import driver_refusal
 from ckreg._errors import PluginError
-from ckreg._family import Family, Support
 from ckreg._memo import Memo
-from ckreg._targets import Target, card_for
-from ckreg.cores import _triton_launch
-from ckreg.cores._cpu import CpuParams
-from ckreg.cores._cuda import CudaParams, Gather
+from ckreg.contracts._argument import MAX_K_BATCH, Argument
+from ckreg.contracts._family import Family, Support
+from ckreg.contracts._targets import Target, card_for
 from ckreg.cores._gemm import ABI_VERSION, Gemm
 from ckreg.cores._kernel import Kernel, place_of_rows
-from ckreg.cores._triton import TritonParams
-from ckreg.cores._triton_launch import TritonKernel
 from ckreg.cores._typical import typical
+from ckreg.cores.cpu._params import CpuParams
+from ckreg.cores.cuda._params import CudaParams, Gather
+from ckreg.cores.triton import _launch
+from ckreg.cores.triton._launch import TritonKernel
+from ckreg.cores.triton._params import TritonParams
+from ckreg.memory._cards import driver_refusal
 
 _CORES = get_args(CpuParams | CudaParams | TritonParams)
 
@@ -45,8 +45,8 @@ class NativeFamily(Family):
         if self.kernels.ABI_VERSION != ABI_VERSION:
             raise PluginError(f"{self.name} was built for another version of ckreg; rebuild it")
         if isinstance(params, TritonParams):
-            _triton_launch.check_row(str(self.kernels.__package__), target)
-            self._left_out = _triton_launch.why_absent()
+            _launch.check_row(str(self.kernels.__package__), target)
+            self._left_out = _launch.why_absent()
             return
         self._left_out = json.loads(self.kernels.LEFT_OUT).get(target.name)
         self._index = _compiled(self.kernels, self.Params).get((target.name, params))

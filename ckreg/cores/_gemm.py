@@ -12,10 +12,10 @@ from typing import Generic, Literal, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ckreg._devices import ordinal
-from ckreg._dtypes import NUMPY
-from ckreg._elementwise import OPS, Step, without_unread
-from ckreg._tensor import Tensor
+from ckreg.contracts._elementwise import OPS, Step, without_unread
+from ckreg.memory._driver import ordinal
+from ckreg.memory._dtypes import NUMPY
+from ckreg.memory._tensor import Tensor
 
 ABI_VERSION = 1
 BATCH, M, N, K = range(4)

@@ -6,12 +6,19 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ckreg._devices import current_stream, is_capturing, outlast_launch, stream_reader, synchronize
 from ckreg._errors import ArgumentError, LaunchError, OutOfMemoryError
-from ckreg._signature import Allocator, allocator
-from ckreg._tensor import Tensor, is_torch
 from ckreg.cores._gemm import Gemm, M
-from ckreg.cores._threads import follow_torch
+from ckreg.cores.cpu._threads import follow_torch
+from ckreg.memory._allocation import Allocator, allocator
+from ckreg.memory._libraries import is_torch
+from ckreg.memory._streams import (
+    current_stream,
+    is_capturing,
+    outlast_launch,
+    stream_reader,
+    synchronize,
+)
+from ckreg.memory._tensor import Tensor
 
 # A CUDA graph may outlive the plan that it captured, and nothing says when it has gone.
 _captured: dict[int, Any] = {}

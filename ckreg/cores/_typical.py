@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ckreg._buckets import ROW_BITS, bucket
+from ckreg.contracts._buckets import ROW_BITS, bucket
 from ckreg.cores._gemm import Gemm, M, once_for_each
 
 _KNOWN_ROW_BITS = 5  # which keeps the count of 128-row tiles, up to 8,192 rows

@@ -1,10 +1,10 @@
 """Hands the built-in operations to the registry, through the hook that any plugin uses."""
 
-from ckreg._hooks import API_VERSION, hookimpl
-from ckreg._problem import Problem
-from ckreg.problems._contraction import ContractionProblem
-from ckreg.problems._fixed_nk import GroupedGemmFixedNKProblem
-from ckreg.problems._grouped import GroupedGemmProblem
+from ckreg.contracts._hooks import API_VERSION, hookimpl
+from ckreg.contracts._problem import Problem
+from ckreg.operations.contraction._problem import ContractionProblem
+from ckreg.operations.fixed_nk._problem import GroupedGemmFixedNKProblem
+from ckreg.operations.grouped._problem import GroupedGemmProblem
 
 CKREG_API_VERSION = API_VERSION
 

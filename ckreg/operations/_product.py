@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckreg._argument import MAX_K_BATCH, Argument, Operation, layout
-from ckreg._dtypes import FLOATS, INTEGERS, NUMPY, accumulator, check_pair, dtype_name
-from ckreg._elementwise import (
+from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg._forks import import_late
+from ckreg.contracts._argument import MAX_K_BATCH, Argument, Operation, layout
+from ckreg.contracts._elementwise import (
     Array,
     Gate,
     Step,
@@ -20,9 +21,8 @@ from ckreg._elementwise import (
     parse_epilogue,
     without_unread,
 )
-from ckreg._errors import ArgumentError, ArgumentTypeError
-from ckreg._forks import import_late
-from ckreg._tensor import Tensor, view
+from ckreg.memory._dtypes import FLOATS, INTEGERS, NUMPY, accumulator, check_pair, dtype_name
+from ckreg.memory._tensor import Tensor, view
 
 
 class Term(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ckreg
 from ckreg._errors import ArgumentError
-from ckreg.operations._einsum import Einsum, Labels, parse
+from ckreg.operations.contraction._einsum import Einsum, Labels, parse
 from ckreg.torch import _steps
 from ckreg.torch._fake import same_size
 from ckreg.torch._operator import cast, define

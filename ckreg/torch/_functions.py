@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckreg._dtypes import dtype_name
 from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg.memory._dtypes import dtype_name
 from ckreg.torch import _contraction, _fixed_nk, _grouped
 from ckreg.torch._operator import autocast
 from ckreg.torch._rules import is_known

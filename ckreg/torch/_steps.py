@@ -10,8 +10,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ckreg._elementwise import Step, gate_and_up, parse_combination, parse_epilogue, split_gate
 from ckreg._errors import ArgumentTypeError
+from ckreg.contracts._elementwise import (
+    Step,
+    gate_and_up,
+    parse_combination,
+    parse_epilogue,
+    split_gate,
+)
 from ckreg.torch._rules import is_known, once
 
 

@@ -186,7 +186,7 @@ class GatherCore {
  private:
   using Memory = GatherMemory<Params, T, Scheduler>;
   static constexpr int kBytes = sizeof(Memory);
-  // Gather.shared_bytes, in ckreg/cores/_cuda.py, promises this to the support rules.
+  // Gather.shared_bytes, in ckreg/cores/cuda, promises this to the support rules.
   static_assert(kBytes <=
                 offsetof(Memory, words) + 1536 + 16 * Params::tile_m + 24 * Params::tile_n);
   int blocks_;

@@ -1,1 +1,0 @@
-../native/cmake/reader.py

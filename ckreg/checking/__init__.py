@@ -1,0 +1,1 @@
+"""Runs an instance between guard bands, and compares it with the reference."""

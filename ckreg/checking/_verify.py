@@ -1,0 +1,68 @@
+"""Decides whether outputs are right."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckreg._errors import PluginError
+from ckreg.contracts._argument import Argument
+from ckreg.memory._dtypes import HALVES, NUMPY
+
+
+class Expected:
+    """An element is right when it is the rounding, to its dtype, of some value within the error
+    bound of the reference. Integers must be exact, and only a NaN matches a NaN."""
+
+    def __init__(self, argument: Argument) -> None:
+        """Reads the inputs, so make it before a launch that writes over a D."""
+        self._outputs = argument.outputs
+        self._references = [np.asarray(value) for value in argument.reference()]
+        shapes = [value.shape for value in self._references]
+        if shapes != [tensor.shape for tensor in self._outputs]:
+            raise PluginError(f"the reference of {argument.kind} has not the shapes of its outputs")
+        self._ranges = [
+            _range(reference, bound, tensor.dtype)
+            for reference, bound, tensor in zip(
+                self._references, argument.error_bound(), self._outputs, strict=True
+            )
+        ]
+
+    def mistake(self, outputs: Sequence[NDArray[Any]]) -> str | None:
+        """What is wrong with the first wrong output."""
+        for tensor, output, reference, (low, high) in zip(
+            self._outputs, outputs, self._references, self._ranges, strict=True
+        ):
+            values = output.astype(low.dtype, copy=False)
+            right = (low <= values) & (values <= high)
+            if not right.all():
+                right |= np.isnan(reference) & np.isnan(values)
+                right |= values == reference  # an infinity has no bound
+            if not right.all():
+                at = np.unravel_index(np.argmin(right), output.shape)
+                return (
+                    f"{tensor.name}{list(map(int, at))} is {float(values[at]):.7g}, not "
+                    f"{reference[at]:.7g}; {right.size - np.count_nonzero(right)} of "
+                    f"{right.size} elements are wrong"
+                )
+        return None
+
+    def largest_error(self, outputs: Sequence[NDArray[Any]]) -> float:
+        errors = [
+            abs(output.astype(np.float64) - reference).max(initial=0)
+            for output, reference in zip(outputs, self._references, strict=True)
+        ]
+        return float(np.max(errors, initial=0))
+
+
+def _range(reference: NDArray[Any], bound: Any, dtype: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    if NUMPY[dtype].kind == "i":
+        return reference, reference
+    compared = np.float32 if dtype in HALVES else NUMPY[dtype]  # NumPy compares halves slowly
+    with np.errstate(over="ignore", invalid="ignore"):
+        low, high = (
+            np.asarray(edge).astype(NUMPY[dtype]).astype(compared, copy=False)
+            for edge in (reference - bound, reference + bound)
+        )
+    return low, high

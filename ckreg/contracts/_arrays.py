@@ -1,0 +1,259 @@
+"""The tensors of a described problem: where their elements lie, and the buffers behind them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ckreg._errors import ArgumentError, OutOfMemoryError
+from ckreg._forks import import_late
+from ckreg.memory._dtypes import ITEMSIZE, NUMPY
+from ckreg.memory._tensor import Tensor, view
+
+Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+Axes = Annotated[tuple[int, ...], msgspec.Meta(max_length=64)]
+Init = Literal["decimal", "integer", "wide"]
+
+POISON = 0xFF  # NaN in every floating-point type
+_ALIGNMENT = 256
+
+
+class Storage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How a tensor departs from being packed and aligned. Counts are in elements."""
+
+    order: Axes | None = None  # its axes, from the slowest to the fastest
+    pad: Size = 0  # after each run of the fastest axis
+    step: Annotated[int, msgspec.Meta(ge=1, le=2**40)] = 1  # the stride of the fastest axis
+    offset: Size = 0  # from an aligned address
+    flip: Axes = ()  # axes with a negative stride
+    broadcast: Axes = ()  # axes with a stride of zero
+
+
+_PACKED = Storage()
+
+
+class Slot(msgspec.Struct, frozen=True):
+    """The place of one tensor in a buffer of its own. Counts are in elements."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    start: int
+    length: int
+    is_output: bool
+    on_host: bool
+    values: Any
+
+    @property
+    def size(self) -> int:
+        return self.length * ITEMSIZE[self.dtype]
+
+
+class Arrays:
+    """Hands a Problem its tensors. This class only describes them; subclasses add buffers."""
+
+    def __init__(self, storage: Mapping[str, Storage], device: str) -> None:
+        self._storage = storage
+        self._device = device
+        self.slots: list[Slot] = []
+
+    def input(
+        self,
+        name: str,
+        dtype: str,
+        shape: Sequence[int],
+        order: Iterable[int] | None = None,
+        *,
+        values: Any = None,
+        on_host: bool = False,
+    ) -> Any:
+        """An array of `values`, or of random ones. `order` lists its axes from the slowest to the
+        fastest. `name` is its key in the description's `storage`."""
+        return self._add(name, dtype, tuple(shape), order, False, on_host, values)
+
+    def output(
+        self,
+        name: str,
+        dtype: str,
+        shape: Sequence[int],
+        order: Iterable[int] | None = None,
+        *,
+        also_read: bool = False,
+    ) -> Any:
+        """An array filled with NaN, or with random values if it is `also_read` as an input."""
+        return self._add(name, dtype, tuple(shape), order, True, False, None if also_read else ...)
+
+    def _add(
+        self,
+        name: str,
+        dtype: str,
+        shape: tuple[int, ...],
+        order: Iterable[int] | None,
+        is_output: bool,
+        on_host: bool,
+        values: Any,
+    ) -> Any:
+        storage = self._storage.get(name, _PACKED)
+        if storage is not _PACKED:
+            _check_storage(name, storage, len(shape), is_output)
+        axes = list(storage.order or order or range(len(shape)))
+        strides, stride = [0] * len(shape), storage.step
+        for axis in reversed(axes):
+            if axis not in storage.broadcast:
+                strides[axis] = stride
+                stride = stride * max(shape[axis], 1) + (storage.pad if axis == axes[-1] else 0)
+        if stride * ITEMSIZE[dtype] >= 2**62:
+            raise OutOfMemoryError(f"{name}, of shape {list(shape)}, is too large for any memory")
+        start, length = storage.offset, storage.offset
+        if all(shape):
+            reaches = [(extent - 1) * s for extent, s in zip(shape, strides, strict=True)]
+            length += 1 + sum(reaches)
+            for axis in set(storage.flip):
+                start, strides[axis] = start + reaches[axis], -strides[axis]
+        slot = Slot(name, dtype, shape, tuple(strides), start, length, is_output, on_host, values)
+        self.slots.append(slot)
+        return self._make(slot)
+
+    def _make(self, slot: Slot) -> Any:
+        device = "cpu" if slot.on_host else self._device
+        address = slot.start * ITEMSIZE[slot.dtype]
+        return Tensor(slot.name, slot.dtype, slot.shape, slot.strides, device, address)
+
+
+def _check_storage(name: str, storage: Storage, rank: int, is_output: bool) -> None:
+    axes = list(range(rank))
+    if storage.order is not None and sorted(storage.order) != axes:
+        raise ArgumentError(f"storage.{name}.order must hold each of the axes {axes} once")
+    for field, listed in ("flip", storage.flip), ("broadcast", storage.broadcast):
+        if not set(listed) <= set(axes):
+            raise ArgumentError(f"storage.{name}.{field} is {list(listed)}; allowed axes: {axes}")
+    if is_output and storage.broadcast:
+        raise ArgumentError(f"storage.{name}.broadcast would make an output overlap itself")
+
+
+@dataclass
+class Buffer:
+    """The bytes of one slot, with `guard` more on each side: a NumPy array or a torch tensor."""
+
+    slot: Slot
+    memory: Any
+    guard: int
+
+    @classmethod
+    def on_host(cls, slot: Slot, guard: int) -> "Buffer":
+        size = slot.size + 2 * guard
+        if not guard:  # an allocation of the exact size, so that sanitizers see its ends
+            return cls(slot, np.empty(size, np.uint8), 0)
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        return cls(slot, memory[-memory.ctypes.data % _ALIGNMENT :][:size], guard)
+
+    def elements(self, memory: NDArray[np.uint8]) -> NDArray[Any]:
+        """The tensor within `memory`, which is this buffer's bytes or a copy of them."""
+        slot, dtype = self.slot, NUMPY[self.slot.dtype]
+        strides = [stride * dtype.itemsize for stride in slot.strides]
+        return np.ndarray(
+            slot.shape, dtype, memory, self.guard + slot.start * dtype.itemsize, strides
+        )
+
+    def read(self) -> NDArray[np.uint8]:
+        memory: NDArray[np.uint8]
+        memory = self.memory if isinstance(self.memory, np.ndarray) else self.memory.cpu().numpy()
+        return memory
+
+    def write(self, memory: NDArray[np.uint8]) -> None:
+        if isinstance(self.memory, np.ndarray):
+            self.memory[...] = memory
+        else:
+            self.memory.copy_(_torch().from_numpy(memory))
+
+    def array(self) -> Any:
+        if isinstance(self.memory, np.ndarray):
+            return self.elements(self.memory)
+        slot, itemsize = self.slot, ITEMSIZE[self.slot.dtype]
+        flipped = zip(slot.shape, slot.strides, strict=True)
+        back = sum((1 - extent) * stride for extent, stride in flipped if stride < 0)
+        array = self.memory.view(getattr(_torch(), slot.dtype)).as_strided(
+            slot.shape, list(map(abs, slot.strides)), self.guard // itemsize + slot.start - back
+        )
+        if not back:
+            return array
+        # torch has no negative strides, though other GPU libraries do.
+        tensor = view(slot.name, array)
+        address = tensor.address + back * itemsize
+        return msgspec.structs.replace(tensor, strides=slot.strides, address=address)
+
+
+class RandomArrays(Arrays):
+    """NumPy arrays of seeded random values. Every byte around the elements is poison."""
+
+    def __init__(self, storage: Mapping[str, Storage], init: Init, seed: int, guard: int) -> None:
+        super().__init__(storage, "cpu")
+        self._random, self._init, self._guard = np.random.default_rng(seed), init, guard
+        self.buffers: list[Buffer] = []
+
+    def _make(self, slot: Slot) -> Any:
+        buffer = Buffer.on_host(slot, self._guard)
+        buffer.memory[...] = POISON
+        array = buffer.array()
+        if slot.values is None:
+            # Filling in the order of memory is several times faster.
+            ordered = array.transpose(np.argsort([-abs(stride) for stride in slot.strides]))
+            ordered[...] = self._values(slot.dtype, ordered.shape)
+        elif slot.values is not ...:
+            array[...] = slot.values
+        self.buffers.append(buffer)
+        return array
+
+    def _values(self, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        if self._init == "integer":
+            return self._random.integers(-3, 4, shape, np.int8)
+        if NUMPY[dtype].kind == "i":
+            return self._random.integers(-128, 128, shape, np.int8)
+        precision = np.float64 if dtype == "float64" else np.float32
+        values = 2 * self._random.random(math.prod(shape), precision).reshape(shape) - 1
+        return np.asarray(values**5 if self._init == "wide" else values)
+
+
+class CopiedArrays(Arrays):
+    """Copies of the buffers of `source` on a device, for a problem that is built a second time."""
+
+    def __init__(self, storage: Mapping[str, Storage], source: RandomArrays, device: str) -> None:
+        super().__init__(storage, device)
+        self._originals = iter(source.buffers)
+        self.buffers: list[Buffer] = []
+
+    def _make(self, slot: Slot) -> Any:
+        original = next(self._originals)
+        if slot.on_host or self._device == "cpu":
+            buffer = Buffer.on_host(slot, original.guard)
+        else:
+            torch = _torch()
+            try:
+                memory = torch.empty(original.memory.size, dtype=torch.uint8, device=self._device)
+            except torch.OutOfMemoryError:
+                raise OutOfMemoryError(f"{slot.name} does not fit on {self._device}") from None
+            buffer = Buffer(slot, memory, original.guard)
+        buffer.write(original.memory)
+        self.buffers.append(buffer)
+        return buffer.array()
+
+
+def check_device(device: str) -> None:
+    """Refuse a device on which no arrays can be made."""
+    kind, colon, index = device.partition(":")
+    if device != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
+        raise ArgumentError(f"unknown device {device!r}; allowed: cpu, cuda, cuda:N")
+    if kind == "cuda" and int(index or 0) >= (count := _torch().cuda.device_count()):
+        raise ArgumentError(f"there is no device {device}: torch sees {count} GPU(s)")
+
+
+def _torch() -> Any:
+    try:
+        return import_late("torch")
+    except ImportError:
+        raise ArgumentError("making arrays on a GPU needs torch, which is not installed") from None

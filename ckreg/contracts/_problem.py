@@ -1,0 +1,152 @@
+"""An operation with sizes and strides but no buffers, as a description file holds it."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import msgspec
+import numpy as np
+import yaml
+
+from ckreg._errors import ArgumentError, ArgumentTypeError, Error, needing_memory
+from ckreg._forks import delaying_forks
+from ckreg.contracts._argument import Argument
+from ckreg.contracts._arrays import Arrays, CopiedArrays, Init, RandomArrays, Storage, check_device
+from ckreg.contracts._draw import Draw
+from ckreg.files._documents import Document
+from ckreg.files._schemas import Misfit, about, convert, not_one_of
+from ckreg.memory._allocation import check_fits
+
+
+class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The schema of a description file. Each kind of operation has a subclass, whose fields are
+    the file's. Text reaches it in lower case, except in the fields named in `case_sensitive`."""
+
+    operation: ClassVar[type[Argument]]
+    case_sensitive: ClassVar[tuple[str, ...]] = ()
+    _reads_python: ClassVar[bool] = False  # a plugin's own fields are left as its caller gave them
+
+    storage: dict[str, Storage] = {}
+
+    def __post_init__(self) -> None:
+        """Fields that are given in Python mean what they would in a file."""
+        for name, schema, default in _fields(type(self)):
+            if (value := getattr(self, name)) is default:
+                continue
+            if not self._reads_python and name != "storage":
+                continue
+            try:
+                plain = msgspec.to_builtins(value, enc_hook=_plain)
+                folds = self._reads_python and name not in self.case_sensitive
+                value = convert(_folded(plain) if folds else plain, schema)
+            except Misfit as misfit:
+                raise ArgumentError(about((name, *misfit.location), str(misfit))) from None
+            except TypeError as error:
+                raise ArgumentTypeError(f"{name}: {error}") from None
+            msgspec.structs.force_setattr(self, name, value)
+
+    def build(self, arrays: Arrays) -> Argument:
+        """The operation's Argument, with every tensor taken from `arrays`."""
+        raise NotImplementedError
+
+    @classmethod
+    def sample(cls, draw: Draw) -> Self:
+        """A valid problem for `check` to try. `check` adds the `storage` itself."""
+        raise NotImplementedError
+
+    @classmethod
+    def _plainer(cls) -> "type[Problem] | None":
+        """A schema whose samples are offered to an instance that accepts none of this one's."""
+        return None
+
+    def describe(self, device: str = "cpu") -> Argument:
+        """An Argument without buffers, which can be resolved but not launched."""
+        return self.laid_out(device)[0]
+
+    def laid_out(self, device: str = "cpu") -> tuple[Argument, Arrays]:
+        arrays = Arrays(self.storage, device)
+        argument = self.build(arrays)
+        names = dict.fromkeys(slot.name for slot in arrays.slots)
+        for name in self.storage:
+            if name not in names:
+                raise ArgumentError(f"storage: {not_one_of('tensor', name, names)}")
+        return argument, arrays
+
+    @needing_memory("the problem")
+    @delaying_forks()  # the first import of numpy.random
+    def bind(self, device: str = "cpu", *, init: Init = "decimal", seed: int = 0) -> Argument:
+        """An Argument on new arrays of random values: NumPy's on the CPU, torch's on a GPU."""
+        check_device(device)
+        check_fits("the problem", sum(slot.size for slot in self.laid_out()[1].slots), "cpu")
+        host = RandomArrays(self.storage, init, seed, guard=0)
+        argument = self.build(host)
+        return argument if device == "cpu" else self.build(CopiedArrays(self.storage, host, device))
+
+    def to_yaml(self) -> str:
+        """The text of a description file."""
+        lines = [f"operation: {self.operation.kind}\n"]
+        for name, value in msgspec.json.decode(msgspec.json.encode(self)).items():
+            text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=2**20)
+            lines.append(f"{name}: {text.strip()[1:-1]}\n")
+        return "".join(lines)
+
+
+@functools.cache
+def _fields(schema: type[Problem]) -> list[tuple[str, Any, Any]]:
+    return [(field.name, field.type, field.default) for field in msgspec.structs.fields(schema)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    if type(value).__name__ == "dtype":  # torch's
+        return str(value).removeprefix("torch.")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError(f"a description cannot hold a {type(value).__name__}")
+
+
+def _folded(value: Any) -> Any:
+    if isinstance(value, dict):
+        fields = {_folded(key): _folded(item) for key, item in value.items()}
+        if len(fields) < len(value):
+            raise Misfit((), "a field is repeated in another letter case")
+        return fields
+    if isinstance(value, list | tuple):
+        return list(map(_folded, value))
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def read_problem(document: Document, operations: Mapping[str, type[Problem]]) -> Problem:
+    kinds = {kind.lower(): schema for kind, schema in operations.items()}
+    key = next((key for key in document.value if key.strip().lower() == "operation"), None)
+    if key is None:
+        raise document.error((), f"missing field operation; allowed: {', '.join(operations)}")
+    kind = document.value[key]
+    if not isinstance(kind, str):
+        raise document.error((key,), f"expected one of {', '.join(operations)}")
+    if (schema := kinds.get(kind.strip().lower())) is None:
+        raise document.error((key,), not_one_of("operation", kind, operations))
+
+    document.fold_case(keep=schema.case_sensitive)
+    fields = {name: value for name, value in document.value.items() if name != "operation"}
+    problem: Problem = document.convert(fields, schema)
+    try:
+        problem.describe()
+    except Error as error:
+        raise _located(document, fields, error) from None
+    return problem
+
+
+def _located(document: Document, fields: Mapping[str, Any], error: Error) -> Error:
+    """Put an operation's complaint on the line of the first field that it mentions."""
+    message = str(error)
+    named = [word for word in re.findall(r"\w+", message) if word in fields]
+    if isinstance(error, ArgumentTypeError) and "dtype" in fields and not named:
+        named = ["dtype"]
+    return document.error(tuple(named[:1]), message)

@@ -1,0 +1,1 @@
+"""The tile cores of native/include/ckreg/cpu."""

@@ -1,0 +1,49 @@
+"""Parameters and support rules of the CPU tile cores in native/include/ckreg/cpu."""
+
+from typing import Literal
+
+from ckreg.contracts._family import Params
+from ckreg.contracts._targets import Target
+from ckreg.cores._gemm import Gemm
+from ckreg.cores.cpu._cost import Costs
+
+
+class _Core(Params, frozen=True):
+    dtypes: Literal["all", "bfloat16"]
+
+    def refusal(self, gemm: Gemm) -> str | None:
+        """Every core takes any size, stride and k_batch."""
+        a, b = gemm.dtypes[0], gemm.dtypes[gemm.b]
+        if self.dtypes == "all" or (a == "bfloat16" and b in ("bfloat16", "int8")):
+            return None
+        return f"the dtypes must be bfloat16 x bfloat16 or bfloat16 x int8, not {a} x {b}"
+
+
+class Packed(_Core, frozen=True, tag_field="core", tag="packed"):
+    """Packed panels and a register tile of `mr` rows and `nr` float32 columns."""
+
+    mr: int
+    nr: int
+    pipeline: Literal["v1", "v3"]
+    stream_rows: int
+
+    def estimate(self, gemm: Gemm, target: Target) -> float:
+        costs = Costs(gemm, target)
+        return costs.seconds(
+            lambda rows: (
+                costs.streamed(rows)
+                if rows <= self.stream_rows and costs.streams_well(rows)
+                else costs.packed(rows, self.mr, self.nr, prefetches=self.pipeline == "v3")
+            )
+        )
+
+
+class Stream(_Core, frozen=True, tag_field="core", tag="stream"):
+    """Reads B once, in place, for each 64 rows of A."""
+
+    def estimate(self, gemm: Gemm, target: Target) -> float:
+        costs = Costs(gemm, target)
+        return 0.999 * costs.seconds(costs.streamed)  # first, where the others would only stream
+
+
+CpuParams = Packed | Stream

@@ -1,0 +1,1 @@
+"""The tile core for AMD's cards."""

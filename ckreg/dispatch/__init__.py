@@ -1,0 +1,1 @@
+"""Chooses an instance, and remembers its launch."""

@@ -1,0 +1,110 @@
+"""Remembers the one-call functions' launches, so that a repeated call only reads its addresses."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ckreg._errors import UnsupportedError
+from ckreg._memo import Memo
+from ckreg.contracts._argument import Argument
+from ckreg.contracts._buckets import ROW_BITS, bucket
+from ckreg.cores._family import has_core_rules
+from ckreg.dispatch._factory import Factory
+from ckreg.dispatch._launch import Launch
+from ckreg.dispatch._signature import Signature
+from ckreg.memory._libraries import is_torch
+
+_REMEMBERED_TENSORS = 16_384  # each takes about a kilobyte
+_WIDEST_ALIGNMENT = 4096  # that a plugin's own rules are expected to ask for
+
+
+class Calls:
+    """What a factory has launched, while its plugins and its tuning stay as they are. Calls share
+    a launch only if the factory would choose alike for them."""
+
+    def __init__(self, factory: Factory) -> None:
+        self.factory, self.state = factory, factory._state()
+        self._launches: Memo[Launch] = Memo(_REMEMBERED_TENSORS)
+        families = [instance.implementation for instance in factory.instances()]
+        self._with_own_rules = {f.operation.kind for f in families if not has_core_rules(f)}
+
+    def run(
+        self,
+        describe: Callable[[], Argument],
+        operands: Sequence[Any],
+        options: Sequence[Any],
+        pinned: str | None,
+    ) -> Any:
+        """`operands` hold the arrays in the order of the Argument's inputs and outputs, and
+        `options` its kind and then all else that `describe` and the choice depend on."""
+        try:
+            call = Signature(operands, options)
+            if options[0] in self._with_own_rules:
+                call.facts += [min(at & -at, _WIDEST_ALIGNMENT) for at in call.addresses]
+            key = tuple(call.facts), tuple(call.shapes)
+            launch = self._launches.get(key)
+        except Exception:  # describing it says what is wrong
+            call = None
+        if call is None:
+            argument = describe()
+            return self.factory.select(argument, pinned).launch(argument)
+        if launch is None:
+            near = self._launches.get(_but_for_rows(call))
+            if launch := near and near.with_rows(call):
+                self._launches.put(key, launch, len(call.arrays) + 2)
+        if launch and launch.is_safe(call):
+            try:
+                return launch(call)
+            except UnsupportedError:  # by a rule about addresses, so choose again
+                launch = None
+
+        argument = describe()
+        if launch:
+            launch.allow(call.addresses)
+            if launch.instance.is_supported_argument(argument):
+                return launch(call)
+        return self._first_run(argument, call, key, pinned)
+
+    def _first_run(
+        self, argument: Argument, call: Signature, key: Hashable, pinned: str | None
+    ) -> Any:
+        instance = self.factory.select(argument, pinned)
+        if not _is_repeatable(argument, call):
+            return instance.launch(argument)
+        if pinned is None and _allocates_surely(argument):
+            launch = Launch(instance, argument)
+            result = launch(call)
+        else:  # ask the instance, and allocate before any table is built
+            result = instance.launch(argument)
+            launch = Launch(instance, argument)
+        launch.allow(call.addresses)
+        self._launches.put(key, launch, len(argument.inputs) + len(argument.outputs) + 1)
+        if argument._takes_other_rows() and argument.kind not in self._with_own_rules:
+            self._launches.put(_but_for_rows(call), launch)
+        return result
+
+
+def _is_repeatable(argument: Argument, call: Signature) -> bool:
+    given = [*argument.inputs, *(t for t in argument.outputs if t.array is not None)]
+    return (
+        any(t.size for t in argument.outputs)
+        and len(given) == len(call.arrays)
+        and all(t.array is x and not t.staged for t, x in zip(given, call.arrays, strict=True))
+    )
+
+
+def _allocates_surely(argument: Argument) -> bool:
+    """Other libraries may give another dtype, and the tables of a huge result take minutes."""
+    like = argument.inputs[0].array
+    small = sum(tensor.size for tensor in argument.outputs) < 2**28
+    return small and (is_torch(like) or isinstance(like, np.ndarray))
+
+
+def _but_for_rows(call: Signature) -> Hashable:
+    """The call with a near count of rows in every matrix that has as many as the first."""
+    if not call.shapes or len(call.shapes[0]) != 2:
+        return None
+    rows = call.shapes[0][0]
+    shapes = [(None, s[1]) if len(s) == 2 and s[0] == rows else s for s in call.shapes]
+    return tuple(call.facts), tuple(shapes), bucket(rows, ROW_BITS)

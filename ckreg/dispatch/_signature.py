@@ -1,0 +1,99 @@
+"""Reads from a call's arrays, as quickly as Python can, all that its description depends on."""
+
+import sys
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from ckreg.memory._autograd import is_watching
+from ckreg.memory._libraries import is_torch
+from ckreg.memory._tensor import numpy_address, view
+from ckreg.tuning._keys import VECTOR_BYTES
+
+_torch_types: set[type] = set()
+
+
+class Signature:
+    """Two calls with equal `facts` and `shapes` differ only in their addresses and their values."""
+
+    __slots__ = ("_holders", "addresses", "arrays", "facts", "rooms", "shapes")
+
+    def __init__(self, operands: Iterable[Any], options: Iterable[Any]) -> None:
+        """`operands` are arrays, None, and lists of them. Anything else raises."""
+        self.facts: list[object] = [_frozen(options)]
+        self.shapes: list[tuple[int, ...]] = []
+        self.arrays: list[Any] = []
+        self.addresses: list[int] = []
+        self.rooms: list[int] = []  # the bytes from each torch tensor to the end of its storage
+        self._holders: list[Any] = []
+        self._read(operands)
+        if _torch_types and is_watching():
+            raise TypeError("only a full description can tell what torch is following")
+
+    def _read(self, operands: Iterable[Any]) -> None:
+        facts = self.facts
+        for x in operands:
+            kind = type(x)
+            if kind in _torch_types:
+                shape, address = x.shape, x.data_ptr()
+                refused = x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled())
+                facts += x.dtype, x.stride(), x.device, refused, address % VECTOR_BYTES
+                storage = x.untyped_storage()
+                start = storage.data_ptr()
+                self.rooms.append(start and start + storage.nbytes() - address)
+            elif kind is np.ndarray:
+                shape, address = x.shape, numpy_address(x)
+                facts += x.dtype, x.strides, x.flags.writeable, address % VECTOR_BYTES
+            elif kind is tuple or kind is list:
+                facts.append(len(x))
+                if x:
+                    self._read(x)
+                continue
+            elif x is None:
+                facts.append(None)
+                continue
+            elif is_torch(x) and kind in (plain := _plain_torch_types()):
+                _torch_types.update(plain)
+                self._read([x])
+                continue
+            else:
+                t = view("", x)
+                shape, address = t.shape, t.address
+                facts += (
+                    kind,
+                    t.dtype,
+                    t.strides,
+                    t.device,
+                    t.writable,
+                    t.staged,
+                    address % VECTOR_BYTES,
+                )
+                self._holders.append(t.holder)
+            self.shapes.append(shape)
+            self.arrays.append(x)
+            self.addresses.append(address)
+
+
+def is_plain_torch(array: Any) -> bool:
+    """Whether a Signature has measured its room."""
+    return type(array) in _torch_types
+
+
+def _plain_torch_types() -> tuple[type, ...]:
+    torch = sys.modules["torch"]
+    return torch.Tensor, torch.nn.Parameter
+
+
+def _frozen(options: Iterable[Any]) -> Hashable:
+    """Hashable, and telling apart what Python takes for equal: 1 and 1.0, 0.0 and -0.0."""
+    frozen: list[object] = []
+    for option in options:
+        kind = type(option)
+        if option is None or kind is str or kind is int:
+            frozen.append(option)
+        elif kind is tuple or kind is list:
+            frozen.append(_frozen(option) if option else ())
+        else:
+            frozen.append((kind, option or repr(option)))
+    return tuple(frozen)

@@ -1,0 +1,1 @@
+"""Reads descriptions and catalogs, and writes files whole."""

@@ -1,0 +1,1 @@
+"""Views of arrays, and their devices, memory and streams."""

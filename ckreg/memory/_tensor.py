@@ -1,0 +1,238 @@
+"""One view of NumPy arrays, torch tensors and anything else with DLPack."""
+
+import ctypes
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg.memory import _dlpack
+from ckreg.memory._autograd import refuse_gradients
+from ckreg.memory._driver import call_driver, on_device
+from ckreg.memory._dtypes import ITEMSIZE, NUMPY, numpy_name
+from ckreg.memory._libraries import is_torch
+from ckreg.memory._streams import synchronize
+
+_word_at = ctypes.c_size_t.from_address
+
+
+class Tensor(msgspec.Struct, frozen=True, eq=False):
+    """Sizes and strides, in elements, at an address. Without `array` it only describes a tensor."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str = "cpu"
+    address: int = 0
+    array: Any = None
+    writable: bool = True
+    # What keeps `address` valid when `array` does not: a DLPack capsule, the storage that a torch
+    # tensor had, or the stand-in for NumPy elements that are byte-swapped or split across words.
+    holder: Any = None
+    seen: Any = None  # the array's `_whereabouts` when it was viewed
+
+    @classmethod
+    def contiguous(cls, name: str, dtype: str, shape: Sequence[int], device: str) -> Self:
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return cls(name, dtype, tuple(shape), tuple(strides), device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled or deep-copied array lies at another address."""
+        if self.array is None:
+            return Tensor, msgspec.structs.astuple(self)
+        return view, (self.name, self.array)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def staged(self) -> bool:
+        """Whether kernels see a stand-in, which is copied at each launch."""
+        return isinstance(self.holder, np.ndarray)
+
+    def check_unmoved(self) -> None:
+        if self.seen and _whereabouts(self.name, self.array) != self.seen:
+            raise ArgumentError(
+                f"{self.name} has moved, or changed its shape, strides or dtype, since it was "
+                "bound; make the argument and its plan again"
+            )
+
+    def span(self) -> tuple[int, int]:
+        """The first byte that a tensor with elements touches, and the one after its last."""
+        low = high = 0
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return self.address + low * self.itemsize, self.address + (high + 1) * self.itemsize
+
+    def broadcast_strides(self, shape: Sequence[int], what: str) -> tuple[int, ...]:
+        """The strides of this tensor broadcast to `shape`, which is the shape of `what`."""
+        missing = len(shape) - len(self.shape)
+        if missing < 0 or any(
+            extent not in (1, wanted)
+            for extent, wanted in zip(self.shape, shape[missing:], strict=True)
+        ):
+            raise ArgumentError(
+                f"{self.name} has shape {list(self.shape)}, "
+                f"which does not broadcast to {list(shape)}, the shape of {what}"
+            )
+        own = (s if extent != 1 else 0 for extent, s in zip(self.shape, self.strides, strict=True))
+        return (*(0,) * missing, *own)
+
+    def numpy(self) -> NDArray[Any]:
+        """A NumPy view of a tensor on the host, or a copy of one on a GPU."""
+        if self.array is None:
+            raise ArgumentError(f"{self.name} is only a description: it has no buffer")
+        self.check_unmoved()
+        if self.device == "cpu":
+            return self.as_host_memory()
+        return _copy_to_host(self)
+
+    def as_host_memory(self) -> NDArray[Any]:
+        """An array at this address. On a GPU it serves only to reason about overlap."""
+        if not self.size:
+            return np.empty(self.shape, NUMPY[self.dtype])
+        return np.asarray(_Exported(self)).view(NUMPY[self.dtype])
+
+
+class _Exported:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": f"i{tensor.itemsize}",
+            "data": (tensor.address, not tensor.writable),
+            "shape": tensor.shape,
+            "strides": tuple(stride * tensor.itemsize for stride in tensor.strides),
+        }
+
+
+def numpy_address(array: Any) -> int:
+    """PyArray_DATA, which NumPy's ABI puts first. `array.ctypes.data` takes six times as long."""
+    return _word_at(id(array) + object.__basicsize__).value
+
+
+def _whereabouts(name: str, array: Any) -> tuple[Any, ...]:
+    """All that an array's library lets a program change in place, but its values."""
+    if isinstance(array, np.ndarray):
+        return numpy_address(array), array.shape, array.strides, array.dtype
+    if is_torch(array):
+        room = array.untyped_storage().nbytes()
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, room, array.is_neg()
+    return _of_export(_dlpack.read(name, array))
+
+
+def _of_export(fields: dict[str, Any]) -> tuple[Any, ...]:
+    return fields["address"], fields["shape"], fields["strides"], fields["dtype"]
+
+
+def view(name: str, array: Any) -> Tensor:
+    """Describe `array` without copying it. Errors call it `name`."""
+    if isinstance(array, np.ndarray):
+        tensor = _view_numpy(name, array)
+    elif is_torch(array):
+        tensor = _view_torch(name, array)
+    elif isinstance(array, Tensor):
+        tensor = msgspec.structs.replace(array, name=name)
+    elif _exports(array):
+        fields = _dlpack.read(name, array)
+        tensor = Tensor(name, array=array, seen=_of_export(fields), **fields)
+    else:
+        raise ArgumentTypeError(
+            f"{name} is a {type(array).__name__}; "
+            "expected a NumPy array, a torch tensor or an array that exports DLPack"
+        )
+    if tensor.dtype not in ITEMSIZE:
+        raise ArgumentTypeError(f"{name} has dtype {tensor.dtype}, which ckreg does not support")
+    if tensor.address % tensor.itemsize:
+        raise ArgumentError(f"{name} starts in the middle of a {tensor.itemsize}-byte word")
+    return tensor
+
+
+def _exports(array: Any) -> bool:
+    """A JAX tracer has half of the protocol, and torch.fx's proxy has every attribute there is."""
+    names = "__dlpack__", "__dlpack_device__"
+    return all(hasattr(array, name) for name in names) and not hasattr(array, "__no_such_name__")
+
+
+def _view_numpy(name: str, array: NDArray[Any]) -> Tensor:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise ArgumentTypeError(f"{name} is a masked array; pass {name}.filled(...) instead")
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    dtype = numpy_name(native)
+    if dtype not in ITEMSIZE:
+        return Tensor(name, str(array.dtype), array.shape, ())
+    flags = array.flags
+    stand_in = None if flags.aligned and array.dtype.isnative else array.astype(native)
+    used = array if stand_in is None else stand_in
+    strides = tuple(stride // used.itemsize for stride in used.strides)
+    address = numpy_address(used) if used.size else 0
+    seen = _whereabouts(name, array)
+    return Tensor(
+        name, dtype, used.shape, strides, "cpu", address, array, flags.writeable, stand_in, seen
+    )
+
+
+def _view_torch(name: str, array: Any) -> Tensor:
+    torch = sys.modules["torch"]
+    if array.layout is not torch.strided or array.is_nested:
+        raise ArgumentTypeError(f"{name} is a sparse or nested tensor; ckreg needs a dense one")
+    if not (array.is_cpu or array.is_cuda):
+        raise ArgumentError(f"{name} is on {array.device}; ckreg runs on cpu and cuda devices")
+    if array.is_neg():
+        raise ArgumentError(f"{name} is lazily negated; pass {name}.resolve_neg()")
+    refuse_gradients([name], [array])
+    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ArgumentTypeError(
+            f"{name} is a {type(array).__name__}, which has no memory that ckreg can read"
+        )
+    try:
+        seen, storage = _whereabouts(name, array), array.untyped_storage()
+    except RuntimeError:
+        raise _without_memory(name) from None
+    address, shape, strides, dtype, room, _ = seen
+    dtype = str(dtype).removeprefix("torch.")
+    device = "cpu" if array.is_cpu else str(array.device)
+    if all(shape):
+        last = sum(map(operator.mul, shape, strides)) - sum(strides)
+        if (needed := (array.storage_offset() + last + 1) * array.itemsize) > room:
+            raise ArgumentError(
+                f"{name} reaches byte {needed} of its storage, which has been resized to {room}"
+            )
+        if address == array.storage_offset() * array.itemsize or not address:
+            raise _without_memory(name)
+    return Tensor(name, dtype, tuple(shape), strides, device, address, array, True, storage, seen)
+
+
+def _without_memory(name: str) -> ArgumentTypeError:
+    return ArgumentTypeError(f"{name} has no memory of its own, as under torch.vmap or tracing")
+
+
+def _copy_to_host(tensor: Tensor) -> NDArray[Any]:
+    dtype = NUMPY[tensor.dtype]
+    if not tensor.size:
+        return np.empty(tensor.shape, dtype)
+    if is_torch(tensor.array) and tensor.strides == tensor.array.stride():
+        return view(tensor.name, tensor.array.detach().cpu()).numpy()
+    synchronize(tensor)
+    low, high = tensor.span()
+    memory = np.empty(high - low, np.uint8)
+    pointers = ctypes.c_void_p(memory.ctypes.data), ctypes.c_void_p(low)
+    with on_device(tensor.device):
+        call_driver("cuMemcpyDtoH_v2", *pointers, ctypes.c_size_t(memory.size))
+    strides = [stride * tensor.itemsize for stride in tensor.strides]
+    return np.ndarray(tensor.shape, dtype, memory, tensor.address - low, strides)

@@ -1,0 +1,1 @@
+"""Grouped GEMM with a fixed N and K."""

@@ -1,0 +1,1 @@
+"""Finds plugins, calls their hooks and reads their catalogs."""

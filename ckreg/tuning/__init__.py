@@ -1,0 +1,1 @@
+"""Races instances, and stores the winners."""
