@@ -140,4 +140,5 @@ if __name__ == "__main__":
     second_derivatives_are_right(line)
     they_compile_and_infer(line)
     mistakes_are_refused_on_every_rank(line)
+    distributed.barrier()
     distributed.destroy_process_group()

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ckreg._errors import UnsupportedError
+from ckreg._errors import ArgumentError, UnsupportedError
 from ckreg.cli._common import (
     Catalog,
     File,
@@ -16,9 +16,11 @@ from ckreg.cli._common import (
     print_json,
     print_table,
 )
-from ckreg.contracts._family import Instance
-from ckreg.contracts._problem import Problem
+from ckreg.contracts._family import Instance, Support
+from ckreg.contracts._problem import Problem, build_problem, lacks_sizes, located, read_fields
 from ckreg.dispatch._factory import Choice, Verdicts, by_reason, is_candidate
+from ckreg.dispatch._first_stage import computing, schemas_with
+from ckreg.files._documents import Document
 
 
 def resolve(
@@ -33,9 +35,20 @@ def resolve(
     catalog: Catalog = None,
     as_json: Json = False,
 ) -> None:
-    """List the instances that support a problem, best first."""
+    """List the instances that support a problem, best first. If it has no sizes, list those that
+    compute its operation."""
     factory = open_factory(catalog)
-    problem = factory.read(file)
+    document = Document.read(file)
+    schema, fields = read_fields(document, factory.registry.operations)
+    if lacks_sizes(schema, fields):
+        asked = [factory.instance(instance)] if instance else factory.instances(target=target)
+        asked = [each for each in asked if target or each.runs_here()]
+        try:
+            answers = computing(asked, schemas_with({"": schema}, None, fields), fields)
+        except ArgumentError as error:
+            raise located(document, fields, error) from None
+        return _print_first_stage(answers, schema.operation.kind, explain, as_json)
+    problem = build_problem(document, schema, fields)
     kind = problem.operation.kind
     verdicts = factory.explain(problem, target, instance=instance)
     if instance and not verdicts[0][1]:
@@ -54,6 +67,29 @@ def resolve(
         _print_refusals(refusals, problem, target)
     if not choices:
         raise factory.unsupported(problem, target)
+
+
+def _print_first_stage(
+    answers: dict[Instance, Support], kind: str, explain: bool, as_json: bool
+) -> None:
+    takers = [each for each, answer in answers.items() if answer]
+    refusals = [(each, answer) for each, answer in answers.items() if not answer]
+    if as_json:
+        shown = takers + [each for each, _ in refusals if explain]
+        print_json([instance_fields(each) | asdict(answers[each]) for each in shown])
+    else:
+        if takers:
+            rows = [(each.id, bool(each.runs_here()), each.run_on_hardware) for each in takers]
+            print_table(["instance", "runs here", "run on hardware"], rows)
+        _print_reasons(refusals if explain else [])
+    if not takers:
+        nearest = [f"{each.id}: {answer.reason}" for each, answer in refusals[:1]]
+        raise UnsupportedError("\n  ".join([f"no instance computes such a {kind}", *nearest]))
+
+
+def _print_reasons(refusals: Verdicts) -> None:
+    for reason, instances in by_reason(refusals).items():
+        print(f"\nRefused: {reason}", *(f"  {instance.id}" for instance in instances), sep="\n")
 
 
 def _print_choices(choices: list[tuple[Instance, Choice]], explain: bool) -> None:
@@ -76,9 +112,7 @@ def _print_choices(choices: list[tuple[Instance, Choice]], explain: bool) -> Non
 
 
 def _print_refusals(refusals: Verdicts, problem: Problem, target: str | None) -> None:
-    near = [pair for pair in refusals if is_candidate(pair[0], problem, target)]
-    for reason, instances in by_reason(near).items():
-        print(f"\nRefused: {reason}", *(f"  {instance.id}" for instance in instances), sep="\n")
+    _print_reasons([pair for pair in refusals if is_candidate(pair[0], problem, target)])
     far = collections.Counter(
         (str(instance.target), "" if target else f": {support.reason}")
         for instance, support in refusals

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 import msgspec
 import numpy as np
@@ -12,7 +12,15 @@ import yaml
 from ckreg._errors import ArgumentError, ArgumentTypeError, Error, needing_memory
 from ckreg._forks import delaying_forks
 from ckreg.contracts._argument import Argument
-from ckreg.contracts._arrays import Arrays, CopiedArrays, Init, RandomArrays, Storage, check_device
+from ckreg.contracts._arrays import (
+    Arrays,
+    CopiedArrays,
+    Init,
+    RandomArrays,
+    Size,
+    Storage,
+    check_device,
+)
 from ckreg.contracts._draw import Draw
 from ckreg.files._documents import Document
 from ckreg.files._schemas import Misfit, about, convert, not_one_of
@@ -36,15 +44,11 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
                 continue
             if not self._reads_python and name != "storage":
                 continue
+            plain = as_in_a_file(type(self), name, value, fold=self._reads_python)
             try:
-                plain = msgspec.to_builtins(value, enc_hook=_plain)
-                folds = self._reads_python and name not in self.case_sensitive
-                value = convert(_folded(plain) if folds else plain, schema)
+                msgspec.structs.force_setattr(self, name, convert(plain, schema))
             except Misfit as misfit:
                 raise ArgumentError(about((name, *misfit.location), str(misfit))) from None
-            except TypeError as error:
-                raise ArgumentTypeError(f"{name}: {error}") from None
-            msgspec.structs.force_setattr(self, name, value)
 
     def build(self, arrays: Arrays) -> Argument:
         """The operation's Argument, with every tensor taken from `arrays`."""
@@ -59,6 +63,11 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     def _plainer(cls) -> "type[Problem] | None":
         """A schema whose samples are offered to an instance that accepts none of this one's."""
         return None
+
+    @classmethod
+    def _sized(cls, fields: dict[str, Any], draw: Draw) -> dict[str, Any]:
+        """Some of a description's fields, with any sizes that a sample's would not suit."""
+        return fields
 
     def describe(self, device: str = "cpu") -> Argument:
         """An Argument without buffers, which can be resolved but not launched."""
@@ -97,6 +106,17 @@ def _fields(schema: type[Problem]) -> list[tuple[str, Any, Any]]:
     return [(field.name, field.type, field.default) for field in msgspec.structs.fields(schema)]
 
 
+def as_in_a_file(schema: type[Problem], name: str, value: Any, fold: bool = True) -> Any:
+    """A field that was given in Python, as the plain values that a file would give."""
+    try:
+        plain = msgspec.to_builtins(value, enc_hook=_plain)
+        return _folded(plain) if fold and name not in schema.case_sensitive else plain
+    except Misfit as misfit:
+        raise ArgumentError(about((name,), str(misfit))) from None
+    except TypeError as error:
+        raise ArgumentTypeError(f"{name}: {error}") from None
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.dtype | type):
         return np.dtype(value).name
@@ -122,7 +142,10 @@ def _folded(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def read_problem(document: Document, operations: Mapping[str, type[Problem]]) -> Problem:
+def read_fields(
+    document: Document, operations: Mapping[str, type[Problem]]
+) -> tuple[type[Problem], dict[str, Any]]:
+    """A description's schema, and its other fields."""
     kinds = {kind.lower(): schema for kind, schema in operations.items()}
     key = next((key for key in document.value if key.strip().lower() == "operation"), None)
     if key is None:
@@ -134,16 +157,29 @@ def read_problem(document: Document, operations: Mapping[str, type[Problem]]) ->
         raise document.error((key,), not_one_of("operation", kind, operations))
 
     document.fold_case(keep=schema.case_sensitive)
-    fields = {name: value for name, value in document.value.items() if name != "operation"}
+    return schema, {name: value for name, value in document.value.items() if name != "operation"}
+
+
+def lacks_sizes(schema: type[Problem], fields: Mapping[str, Any]) -> bool:
+    """Whether the schema requires sizes, and none is given. Some without the rest are a mistake."""
+    sizes = {f.name for f in msgspec.structs.fields(schema) if f.required and _holds_size(f.type)}
+    return bool(sizes) and sizes.isdisjoint(fields)
+
+
+def _holds_size(annotation: Any) -> bool:
+    return annotation == Size or any(map(_holds_size, get_args(annotation)))
+
+
+def build_problem(document: Document, schema: type[Problem], fields: Mapping[str, Any]) -> Problem:
     problem: Problem = document.convert(fields, schema)
     try:
         problem.describe()
     except Error as error:
-        raise _located(document, fields, error) from None
+        raise located(document, fields, error) from None
     return problem
 
 
-def _located(document: Document, fields: Mapping[str, Any], error: Error) -> Error:
+def located(document: Document, fields: Mapping[str, Any], error: Error) -> Error:
     """Put an operation's complaint on the line of the first field that it mentions."""
     message = str(error)
     named = [word for word in re.findall(r"\w+", message) if word in fields]

@@ -16,9 +16,10 @@ from ckreg._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ckreg.checking import _first_launch
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Instance, Support
-from ckreg.contracts._problem import Problem, read_problem
+from ckreg.contracts._problem import Problem, build_problem, read_fields
 from ckreg.contracts._runs import check_arrays
 from ckreg.contracts._targets import Target
+from ckreg.dispatch._first_stage import computing, schemas_with
 from ckreg.dispatch._ranking import expected_seconds
 from ckreg.files._documents import Document
 from ckreg.memory._cards import device_model
@@ -72,9 +73,22 @@ class Factory:
         self._chosen: tuple[tuple[Instance, ...] | None, dict[Instance, int]] = (None, {})
         self._tiers()
 
-    def instances(self) -> list[Instance]:
-        """Everything listed, whether or not this host can run it."""
-        return list(self._tiers())
+    def instances(
+        self, *, operation: str | None = None, target: str | Target | None = None, **fields: Any
+    ) -> list[Instance]:
+        """Those listed, whether or not this host can run them. With keywords, those that compute
+        such an operation at some size. `fields` are spelt as in a description."""
+        fields = {name: value for name, value in fields.items() if value is not None}
+        listed = list(self._tiers())
+        if target is not None:
+            wanted = Target.named(target)
+            listed = [instance for instance in listed if instance.target == wanted]
+        if operation is None and not fields:
+            return listed
+        answers = computing(
+            listed, schemas_with(self.registry.operations, operation, fields), fields
+        )
+        return [instance for instance in listed if answers.get(instance)]
 
     def instance(self, id: str) -> Instance:
         if not isinstance(id, str):
@@ -90,7 +104,8 @@ class Factory:
 
     def read(self, path: str | os.PathLike[str]) -> Problem:
         """The problem in a description file."""
-        return read_problem(Document.read(path), self.registry.operations)
+        document = Document.read(path)
+        return build_problem(document, *read_fields(document, self.registry.operations))
 
     def resolve(
         self, problem: Argument | Problem, target: str | Target | None = None

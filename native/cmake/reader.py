@@ -1,6 +1,6 @@
 """Reads YAML or JSON into plain values, in linear time and within fixed limits.
 
-A plugin's build and ckreg, where this file is `files._reader`, must read a catalog alike. The build may
+A plugin's build and ckreg, where this file is `_reader`, must read a catalog alike. The build may
 run without ckreg, so nothing of it is imported.
 """
 

@@ -2,7 +2,7 @@
 
 import math
 import string
-from typing import Self
+from typing import Any, Self
 
 from ckreg._errors import ArgumentError
 from ckreg.contracts._arrays import Arrays, Size
@@ -48,6 +48,14 @@ class ContractionProblem(ProductProblem, kw_only=True):
     @classmethod
     def _plainer(cls) -> type["ContractionProblem"]:
         return TextbookContraction
+
+    @classmethod
+    def _sized(cls, fields: dict[str, Any], draw: Draw) -> dict[str, Any]:
+        if "sizes" in fields or not isinstance(fields.get("spec"), str):
+            return fields
+        a, b, _ = _einsum.split(fields["spec"])
+        sizes = {x: [2] if x == _DOTS else draw.choice([2, 8, 16, 72, 128]) for x in [*a, *b]}
+        return {**fields, "sizes": sizes}
 
     def _shape(self, term: _einsum.Labels) -> list[int]:
         shape = []
