@@ -227,7 +227,10 @@ def test_subnormal_values_count_where_the_matrix_instructions_flush(monkeypatch,
     for a, b in (small, large), (large.T, small.T):
         argument = ckreg.GroupedGemm([a], [b], out_dtype="float32", k_batch=k_batch)
         (instance,) = (each for each in supporting(argument) if each.target.name == "gfx90a")
-        assert_equal(instance.launch(argument)[0], wide(a) @ wide(b))
+        for params in {each.params for each in supporting(argument)}:  # its larger tiles too
+            family = type(instance.implementation)(instance.target, params)
+            moved = dataclasses.replace(instance, implementation=family)
+            assert_equal(moved.launch(argument)[0], wide(a) @ wide(b))
 
 
 def test_only_an_integer_result_wraps(monkeypatch, device):
