@@ -55,7 +55,7 @@ def test_the_second_stage_finds_nothing_that_the_first_left_out(schema):
     for problem in itertools.islice(samples(schema, 7), 1, 20, 2):
         fields = {name: getattr(problem, name, None) for name in ("dtype", "layout", "epilogue")}
         first = factory().instances(operation=schema.operation.kind, target="sm_90a", **fields)
-        assert _is_thin(problem) or {*factory().resolve(problem, "sm_90a")} <= {*first}
+        assert _is_thin(problem.describe()) or {*factory().resolve(problem, "sm_90a")} <= {*first}
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
+def print_instances(instances: Iterable[Instance]) -> None:
+    rows = [(each.id, bool(each.runs_here()), each.run_on_hardware) for each in instances]
+    print_table(["instance", "runs here", "run on hardware"], rows)
+
+
 def _cell(value: object) -> Text:
     """Text, so that brackets in a name or a reason are never read as markup."""
     if isinstance(value, bool):

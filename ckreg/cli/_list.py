@@ -7,10 +7,18 @@ import typer
 
 from ckreg._errors import ArgumentError
 from ckreg.checking._samples import can_sample, samples
-from ckreg.cli._common import Catalog, Json, instance_fields, open_factory, print_json, print_table
-from ckreg.contracts._family import Instance
-from ckreg.contracts._targets import Target
+from ckreg.cli._common import (
+    Catalog,
+    Json,
+    instance_fields,
+    open_factory,
+    print_instances,
+    print_json,
+)
+from ckreg.contracts._family import Instance, Support
+from ckreg.contracts._problem import Problem
 from ckreg.dispatch._factory import Factory
+from ckreg.dispatch._first_stage import offer
 from ckreg.files._schemas import not_one_of
 from ckreg.memory._dtypes import dtype_name
 
@@ -29,25 +37,19 @@ def list_instances(
 ) -> None:
     """List the instances, whether or not this host can run them."""
     factory = open_factory(catalog)
-    instances = factory.instances()
+    instances = factory.instances(target=target)
     if family is not None:
         known = [name for plugin in factory.registry.plugins for name in plugin.families]
         if family.lower() not in map(str.lower, known):
             raise ArgumentError(not_one_of("family", family, known))
         instances = [each for each in instances if each.family.lower() == family.lower()]
-    if target is not None:
-        wanted = Target.named(target)
-        instances = [each for each in instances if each.target == wanted]
     if dtype is not None:
         instances = _taking(factory, instances, dtype_name(dtype))
 
     if as_json:
         print_json([instance_fields(instance) for instance in instances])
         return
-    print_table(
-        ["instance", "runs here", "run on hardware"],
-        [(each.id, bool(each.runs_here()), each.run_on_hardware) for each in instances],
-    )
+    print_instances(instances)
     if any(map(_is_unrun_on_amd, instances)):
         print(f"\n{_AMD_NOTE}")
 
@@ -60,17 +62,16 @@ def _is_unrun_on_amd(instance: Instance) -> bool:
 
 def _taking(factory: Factory, instances: list[Instance], dtype: str) -> list[Instance]:
     """Support rules are code, so the way to learn an instance's dtypes is to offer it problems."""
-    found: set[Instance] = set()
+    answers: dict[Instance, Support] = {}
     for kind, schema in factory.registry.operations.items():
-        waiting = {each for each in instances if each.implementation.operation.kind == kind}
-        for problem in itertools.islice(samples(schema, 0), _OFFERS if can_sample(schema) else 0):
-            if not waiting:
-                break
-            slots = problem.laid_out()[1].slots
-            operands = [slot for slot in slots if slot.name in ("a", "b")] or slots[:1]
-            if all(slot.dtype != dtype for slot in operands):
-                continue
-            described = {d: problem.describe(d) for d in {each.target.device for each in waiting}}
-            found |= {i for i in waiting if i.is_supported_argument(described[i.target.device])}
-            waiting -= found
-    return [instance for instance in instances if instance in found]
+        own = [each for each in instances if each.implementation.operation.kind == kind]
+        if own and can_sample(schema):
+            problems = itertools.islice(samples(schema, 0), _OFFERS)
+            answers |= offer(own, (problem for problem in problems if _has_operand(problem, dtype)))
+    return [instance for instance in instances if answers.get(instance)]
+
+
+def _has_operand(problem: Problem, dtype: str) -> bool:
+    slots = problem.laid_out()[1].slots
+    operands = [slot for slot in slots if slot.name in ("a", "b")] or slots[:1]
+    return any(slot.dtype == dtype for slot in operands)

@@ -13,13 +13,14 @@ from ckreg.cli._common import (
     Json,
     instance_fields,
     open_factory,
+    print_instances,
     print_json,
     print_table,
 )
 from ckreg.contracts._family import Instance, Support
 from ckreg.contracts._problem import Problem, build_problem, lacks_sizes, located, read_fields
 from ckreg.dispatch._factory import Choice, Verdicts, by_reason, is_candidate
-from ckreg.dispatch._first_stage import computing, schemas_with
+from ckreg.dispatch._first_stage import computing, having_fields
 from ckreg.files._documents import Document
 
 
@@ -44,7 +45,7 @@ def resolve(
         asked = [factory.instance(instance)] if instance else factory.instances(target=target)
         asked = [each for each in asked if target or each.runs_here()]
         try:
-            answers = computing(asked, schemas_with({"": schema}, None, fields), fields)
+            answers = computing(asked, having_fields([schema], fields), fields)
         except ArgumentError as error:
             raise located(document, fields, error) from None
         return _print_first_stage(answers, schema.operation.kind, explain, as_json)
@@ -79,8 +80,7 @@ def _print_first_stage(
         print_json([instance_fields(each) | asdict(answers[each]) for each in shown])
     else:
         if takers:
-            rows = [(each.id, bool(each.runs_here()), each.run_on_hardware) for each in takers]
-            print_table(["instance", "runs here", "run on hardware"], rows)
+            print_instances(takers)
         _print_reasons(refusals if explain else [])
     if not takers:
         nearest = [f"{each.id}: {answer.reason}" for each, answer in refusals[:1]]

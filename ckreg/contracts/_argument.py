@@ -87,7 +87,7 @@ class Argument(ABC):
     @property
     def bytes_moved(self) -> int:
         """Each tensor, read or written once."""
-        return sum(tensor.size * tensor.itemsize for tensor in (*self.inputs, *self.outputs))
+        return _bytes_of(self)
 
     @abstractmethod
     def reference(self) -> list[NDArray[Any]]:
@@ -148,7 +148,7 @@ class Argument(ABC):
 
     def _expected_bytes(self) -> int:
         """Unlike `bytes_moved`, it may not read a tensor, which could synchronise."""
-        return sum(tensor.size * tensor.itemsize for tensor in (*self.inputs, *self.outputs))
+        return _bytes_of(self)
 
     def _takes_any_values(self, tensor: Tensor) -> bool:
         """Whether tuning may put random values in the place of this tensor's."""
@@ -167,6 +167,10 @@ class Argument(ABC):
         """Whether it stays as valid, and as supported by the tile cores, with a near count of
         rows in every matrix that has as many as the first."""
         return False
+
+
+def _bytes_of(argument: Argument) -> int:
+    return sum(tensor.size * tensor.itemsize for tensor in (*argument.inputs, *argument.outputs))
 
 
 def layout(tensor: Tensor) -> str:

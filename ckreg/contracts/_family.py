@@ -158,9 +158,8 @@ class Instance:
     def plan(self, argument: Argument) -> Callable[[], Any]:
         """A function that runs on the current contents of these arrays and returns the result."""
         accepted = self._accept(argument)
-        if any(
-            is_immutable(tensor.array) for tensor in accepted.outputs
-        ):  # so each is written once
+        # A result that must not change is written once, so each run makes another.
+        if any(is_immutable(tensor.array) for tensor in accepted.outputs):
             return functools.partial(self.launch, argument)
         return Plan(accepted, self.implementation.prepare(accepted))
 

@@ -45,10 +45,7 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
             if not self._reads_python and name != "storage":
                 continue
             plain = as_in_a_file(type(self), name, value, fold=self._reads_python)
-            try:
-                msgspec.structs.force_setattr(self, name, convert(plain, schema))
-            except Misfit as misfit:
-                raise ArgumentError(about((name, *misfit.location), str(misfit))) from None
+            msgspec.structs.force_setattr(self, name, convert_given(plain, schema, name))
 
     def build(self, arrays: Arrays) -> Argument:
         """The operation's Argument, with every tensor taken from `arrays`."""
@@ -115,6 +112,14 @@ def as_in_a_file(schema: type[Problem], name: str, value: Any, fold: bool = True
         raise ArgumentError(about((name,), str(misfit))) from None
     except TypeError as error:
         raise ArgumentTypeError(f"{name}: {error}") from None
+
+
+def convert_given(value: Any, schema: Any, *location: str) -> Any:
+    """As `Document.convert`, for a value that has no file."""
+    try:
+        return convert(value, schema)
+    except Misfit as misfit:
+        raise ArgumentError(about((*location, *misfit.location), str(misfit))) from None
 
 
 def _plain(value: Any) -> Any:

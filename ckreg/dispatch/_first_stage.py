@@ -4,17 +4,18 @@ Support rules are code, so the way to learn that is to offer them sample problem
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from ckreg._errors import ArgumentError, Error
 from ckreg.checking._samples import can_sample
+from ckreg.contracts._argument import Argument
 from ckreg.contracts._draw import Draw, Style
 from ckreg.contracts._family import Instance, Support
-from ckreg.contracts._problem import Problem, as_in_a_file
-from ckreg.files._schemas import Misfit, about, convert, not_one_of
+from ckreg.contracts._problem import Problem, as_in_a_file, convert_given
+from ckreg.files._schemas import not_one_of
 
 _SAMPLES = 200
 _STYLES: tuple[Style, ...] = ("aligned", "aligned", "aligned", "ragged")
@@ -27,6 +28,10 @@ def schemas_with(
     schemas = [s for name, s in operations.items() if kind is None or _same(name, kind)]
     if not schemas:
         raise ArgumentError(not_one_of("operation", kind, operations))
+    return having_fields(schemas, fields)
+
+
+def having_fields(schemas: list[type[Problem]], fields: Iterable[str]) -> list[type[Problem]]:
     for name in fields:
         if not (having := [schema for schema in schemas if name in schema.__struct_fields__]):
             allowed = [field for schema in schemas for field in schema.__struct_fields__]
@@ -51,7 +56,7 @@ def computing(
             answers |= dict.fromkeys(own, Support())
             continue
         try:
-            answers |= _offer(own, _problems(schema, fields))
+            answers |= offer(own, _problems(schema, fields))
         except ArgumentError as mistake:  # another operation may allow it, as with a gate
             mistakes.append(mistake)
     if len(mistakes) == len(schemas):
@@ -59,8 +64,8 @@ def computing(
     return answers
 
 
-def _offer(instances: list[Instance], problems: Iterator[Problem]) -> dict[Instance, Support]:
-    """A refusal gives the reason for the first problem, which has no option but those asked for."""
+def offer(instances: list[Instance], problems: Iterable[Problem]) -> dict[Instance, Support]:
+    """Whether each instance accepts any of them. A refusal gives the reason for the first."""
     answers: dict[Instance, Support] = {}
     for problem in problems:
         described = {d: problem.describe(d) for d in {each.target.device for each in instances}}
@@ -73,9 +78,9 @@ def _offer(instances: list[Instance], problems: Iterator[Problem]) -> dict[Insta
     return answers
 
 
-def _is_thin(problem: Problem) -> bool:
+def _is_thin(argument: Argument) -> bool:
     """A matrix of one row or none has every layout, so accepting it shows nothing."""
-    inputs = problem.describe().inputs
+    inputs = argument.inputs
     return not all(t.size for t in inputs) or any(1 in t.shape[-2:] for t in inputs[:2])
 
 
@@ -90,11 +95,12 @@ def _problems(schema: type[Problem], fields: Mapping[str, Any]) -> Iterator[Prob
         whole = msgspec.to_builtins(schema.sample(draw))
         for sample in {name: whole[name] for name in required}, whole:
             try:
-                problem = _checked(schema, sample | schema._sized(given, draw))
+                problem: Problem = convert_given(sample | schema._sized(given, draw), schema)
+                described = problem.describe()
             except Error as error:
                 mistake = mistake or error
                 continue
-            if _is_thin(problem):
+            if _is_thin(described):
                 thin.append(problem)
             else:
                 offered = True
@@ -103,12 +109,3 @@ def _problems(schema: type[Problem], fields: Mapping[str, Any]) -> Iterator[Prob
         raise ArgumentError(str(mistake))
     if not offered:
         yield from thin
-
-
-def _checked(schema: type[Problem], fields: Mapping[str, Any]) -> Problem:
-    try:
-        problem: Problem = convert(fields, schema)
-    except Misfit as misfit:
-        raise ArgumentError(about(misfit.location, str(misfit))) from None
-    problem.describe()
-    return problem

@@ -18,7 +18,7 @@ from ckreg.memory._allocation import allocator, check_fits
 from ckreg.memory._autograd import mark_written
 from ckreg.memory._libraries import is_torch
 from ckreg.memory._ordering import launch_in_order, left_on_host, refuse_capture, speakers
-from ckreg.memory._tensor import Tensor, view
+from ckreg.memory._tensor import Tensor, reach, view
 
 _REMEMBERED_OVERLAPS = 8
 
@@ -47,7 +47,7 @@ class Launch:
         self._allocators, self._spans = [], []
         self._allowed: tuple[Hashable, ...] = ()
         self._last_safe: list[int] = []
-        self._reaches = [_reach(tensors[i]) for i in self._measured]
+        self._reaches = [_room_needed(tensors[i]) for i in self._measured]
         if allocates:
             outputs = tensors[len(self._argument.inputs) :]
             check_fits("the result", sum(t.size * t.itemsize for t in outputs), like.device)
@@ -128,12 +128,8 @@ class Launch:
         return tuple(overlaps)
 
 
-def _reach(tensor: Tensor) -> float:
-    """The bytes from a torch tensor's first element to past its last."""
-    if not all(tensor.shape):
-        return -inf
-    strides = tensor.strides
-    return (sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1) * tensor.itemsize
+def _room_needed(tensor: Tensor) -> float:
+    return reach(tensor.shape, tensor.strides) * tensor.itemsize if all(tensor.shape) else -inf
 
 
 def _stand_in(like: Tensor) -> Tensor | None:

@@ -208,14 +208,19 @@ def _view_torch(name: str, array: Any) -> Tensor:
     dtype = str(dtype).removeprefix("torch.")
     device = "cpu" if array.is_cpu else str(array.device)
     if all(shape):
-        last = sum(map(operator.mul, shape, strides)) - sum(strides)
-        if (needed := (array.storage_offset() + last + 1) * array.itemsize) > room:
+        if (needed := (array.storage_offset() + reach(shape, strides)) * array.itemsize) > room:
             raise ArgumentError(
                 f"{name} reaches byte {needed} of its storage, which has been resized to {room}"
             )
         if address == array.storage_offset() * array.itemsize or not address:
             raise _without_memory(name)
     return Tensor(name, dtype, tuple(shape), strides, device, address, array, True, storage, seen)
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a torch tensor's first to past its last, if it has any."""
+    elements: int = sum(map(operator.mul, shape, strides)) - sum(strides) + 1
+    return elements
 
 
 def _without_memory(name: str) -> ArgumentTypeError:

@@ -126,9 +126,8 @@ def _gradients(inputs: Inputs, wanted: Sequence[Any], grad: Tensor) -> Sequence[
         a_grads = _steps.member_gradients(a_op, a, a_wanted, whole)
     b_grads: list[Tensor | None] = [None] * len(b)
     if any(b_wanted):
-        if not ragged_k and is_known(
-            b[0].stride(1) == 1
-        ):  # in b's layout, or autograd would copy it
+        # In b's layout, or autograd would copy it.
+        if not ragged_k and is_known(b[0].stride(1) == 1):
             whole = call([g.mT], a, offsets, b_op=a_op).mT
         else:
             whole = call(_transposed(a), [g], offsets, a_op=a_op)
