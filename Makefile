@@ -8,7 +8,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python -m
 PLUGINS := $(wildcard plugins/*)
 BUILT := $(VENV)/.built-cuda-$(CKREG_CUDA)
-SOURCES := instances.yaml $(shell find native plugins -type f \
+SOURCES := $(shell find native plugins -type f \
 	-not -path '*/build/*' -not -path '*/__pycache__/*')
 
 .PHONY: demo test bench lint build

@@ -137,7 +137,11 @@ def test_a_disabled_instance_cannot_be_pinned(write):
 
 
 def test_instances_yaml_is_what_is_installed():
-    listed = ckreg.Factory(factory().registry, catalog=ROOT / "instances.yaml").instances()
+    listed = []
+    for path in ROOT.glob("plugins/*/instances.yaml"):
+        own = ckreg.Factory(factory().registry, catalog=path).instances()
+        assert {instance.family for instance in own} == {path.parent.name}
+        listed += own
     families = {instance.family for instance in listed}
     assert families == {"xdl_grouped", "wmma_fixed_nk", "wmma_contraction"}
     assert set(listed) == {each for each in factory().instances() if each.family in families}

@@ -1,1 +1,93 @@
-../../instances.yaml
+# The instances of wmma_contraction, which the build compiles. A list of targets or of a
+# parameter's values expands to one instance for each combination. An id is family/target/name.
+version: 1
+instances:
+  # CPU
+  - family: wmma_contraction
+    target: cpu-avx512bf16
+    name: "{pipeline}-{mr}x{nr}"
+    params: {core: packed, mr: 8, nr: 48, pipeline: [v1, v3], stream_rows: 32, dtypes: bfloat16}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: cpu-avx512
+    name: "{pipeline}-{mr}x{nr}"
+    params: {core: packed, mr: 8, nr: 48, pipeline: [v1, v3], stream_rows: 32, dtypes: all}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: cpu-avx512
+    name: "{pipeline}-{mr}x{nr}"
+    params: {core: packed, mr: 6, nr: 64, pipeline: v3, stream_rows: 32, dtypes: all}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: cpu-avx2
+    name: "{pipeline}-{mr}x{nr}"
+    params: {core: packed, mr: 4, nr: 24, pipeline: [v1, v3], stream_rows: 32, dtypes: all}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: cpu-avx2
+    name: "{pipeline}-{mr}x{nr}"
+    params: {core: packed, mr: 6, nr: 16, pipeline: v3, stream_rows: 32, dtypes: all}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: cpu-generic
+    name: "{pipeline}-{mr}x{nr}"
+    params: {core: packed, mr: 4, nr: 12, pipeline: v1, stream_rows: 32, dtypes: all}
+    run_on_hardware: true
+
+  # NVIDIA. docs/nvidia.md says what the parameters mean.
+  - family: wmma_contraction
+    target: sm_90a
+    name: "v3-{consumers}-{tile_m}x{tile_n}x64-c{cluster}"
+    params: {core: tma, tile_m: 192, tile_n: 128, stages: 4, consumers: alternate,
+             cluster: 2, blocks: 1, b_type: same}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_90a
+    name: "v3-{consumers}-{tile_m}x{tile_n}x64-c{cluster}"
+    params: {core: tma, tile_m: 128, tile_n: 128, stages: 5, consumers: alternate,
+             cluster: 1, blocks: 1, b_type: same}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_90a
+    name: "v3-panels-{tile_m}x{tile_n}x64"
+    params: {core: panels, tile_m: 192, tile_n: 128, stages: 4, consumers: share,
+             cluster: 2, blocks: 1, b_type: same}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_90a
+    name: "v3-stacks-32x64x16"
+    params: {core: stacks, stages: 5}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_90a
+    name: "v3-gather-{tile_m}x{tile_n}"
+    params: {core: gather, tile_m: 128, tile_n: 128, stages: 3, blocks: 2, dtypes: half}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_90a
+    name: "v1-gather-{tile_m}x{tile_n}"
+    params: {core: gather, tile_m: 32, tile_n: 256, stages: 1, blocks: 3, dtypes: half}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_80
+    name: "v3-gather-{tile_m}x{tile_n}"
+    params: {core: gather, tile_m: 64, tile_n: 64, stages: 3, blocks: 3, dtypes: all}
+    run_on_hardware: true
+
+  # AMD. A CDNA wave has 64 lanes of 512 registers, and an RDNA wave has 32 lanes of 256.
+  - family: wmma_contraction
+    target: [gfx90a, gfx942, gfx950]
+    name: "{pipeline}-{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 128, tile_n: 128, tile_k: 64, waves: 4, pipeline: [v1, v3], takes: aligned}
+  - family: wmma_contraction
+    target: gfx1100  # its WMMA holds each operand twice, and a wider tile spills
+    name: "{pipeline}-{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 128, tile_n: 64, tile_k: 32, waves: 8, pipeline: [v1, v3], takes: aligned}
+  - family: wmma_contraction
+    target: gfx1201
+    name: "{pipeline}-{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 128, tile_n: 128, tile_k: 32, waves: 8, pipeline: [v1, v3], takes: aligned}
+  - family: wmma_contraction
+    target: [gfx90a, gfx942, gfx950, gfx1100, gfx1201]
+    name: "{pipeline}-any-{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 64, tile_n: 64, tile_k: 32, waves: 4, pipeline: v1, takes: all}
