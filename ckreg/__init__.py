@@ -12,6 +12,7 @@ from ckreg._errors import (
     PluginError,
     UnsupportedError,
 )
+from ckreg.contracts._activations import Activation
 from ckreg.contracts._argument import Argument, Operation
 from ckreg.contracts._arrays import Arrays, Size, Storage
 from ckreg.contracts._draw import Draw
@@ -21,21 +22,25 @@ from ckreg.contracts._hooks import hookimpl
 from ckreg.contracts._problem import Problem
 from ckreg.contracts._targets import Target
 from ckreg.dispatch._factory import Choice, Factory
+from ckreg.memory._dtypes import DType
 from ckreg.memory._tensor import Tensor, view
 from ckreg.operations.contraction._argument import Contraction
 from ckreg.operations.fixed_nk._argument import GroupedGemmFixedNK
 from ckreg.operations.grouped._argument import GroupedGemm
-from ckreg.registry._registry import Plugin, Registry
+from ckreg.registry._loading import Plugin
+from ckreg.registry._registry import Registry
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "Argument",
     "ArgumentError",
     "ArgumentTypeError",
     "Arrays",
     "Choice",
     "Contraction",
+    "DType",
     "Draw",
     "Error",
     "Factory",

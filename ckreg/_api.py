@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ckreg import _names
 from ckreg.contracts._argument import Argument
 from ckreg.dispatch._calls import Calls
 from ckreg.dispatch._factory import Factory
@@ -23,6 +24,7 @@ def default_factory() -> Factory:
     return Factory(catalog=os.environ.get("CKREG_CATALOG") or None)
 
 
+_names.load_installed = default_factory
 _remembered: Calls | None = None
 
 

@@ -12,7 +12,7 @@ import msgspec
 from ckreg._api import default_factory
 from ckreg._errors import ArgumentError, PluginError
 from ckreg.checking import _first_launch
-from ckreg.checking._samples import can_sample, deep_samples, samples, simpler
+from ckreg.checking._samples import added_among, can_sample, deep_samples, samples, simpler
 from ckreg.checking._trial import Fault, Trial, same_bits
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._arrays import check_device
@@ -89,15 +89,17 @@ def check(
         chosen = [instance for instance in chosen if instance.plugin == plugin]
     outcomes = [Outcome(instance) for instance in chosen]
 
-    batches: dict[tuple[str, str], list[Outcome]] = {}
+    batches: dict[tuple[str, str, tuple[str, ...]], list[Outcome]] = {}
     for outcome in outcomes:
         instance = outcome.instance
         if reason := _why_not_here(instance):
             outcome.status, outcome.reason = "skipped", reason
         else:
-            key = instance.implementation.operation.kind, instance.target.device
+            family = instance.implementation
+            dtypes, activations = added_among(family.features)
+            key = family.operation.kind, instance.target.device, dtypes + activations
             batches.setdefault(key, []).append(outcome)
-    for (kind, device), batch in batches.items():
+    for (kind, device, added), batch in batches.items():
         schema = factory.registry.operations.get(kind)
         if problems is not None:
             own = [problem for problem in problems if problem.operation.kind == kind]
@@ -107,7 +109,7 @@ def check(
             for outcome in batch:
                 outcome.reason = f"no plugin gives {kind} a Problem with a sample() method"
         else:
-            offers: Iterator[Problem] = _offers(batch, schema, seed, count * _OFFERS_PER_PROBLEM)
+            offers = _offers(batch, schema, seed, count * _OFFERS_PER_PROBLEM, added)
             _try(batch, offers, device, count, progress, drawn=True)
             if "k_batch" in schema.__struct_fields__:
                 offers = itertools.islice(deep_samples(schema, seed), _SPLIT_OFFERS)
@@ -126,10 +128,12 @@ def _factory_with(plugin: str | None) -> Factory:
     return Factory(registry)
 
 
-def _offers(batch: list[Outcome], schema: type[Problem], seed: int, most: int) -> Iterator[Problem]:
-    yield from itertools.islice(samples(schema, seed), most)
+def _offers(
+    batch: list[Outcome], schema: type[Problem], seed: int, most: int, features: Sequence[str]
+) -> Iterator[Problem]:
+    yield from itertools.islice(samples(schema, seed, features), most)
     if (plainer := schema._plainer()) and any(each.status == "untested" for each in batch):
-        yield from itertools.islice(samples(plainer, seed), most)
+        yield from itertools.islice(samples(plainer, seed, features), most)
 
 
 def _require_loaded(factory: Factory, name: str) -> None:

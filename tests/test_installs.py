@@ -124,3 +124,20 @@ def test_a_new_kind_of_operation(wheel):
 
     wheel.run("pip", "uninstall", "--yes", "ckreg-transpose")
     assert "unknown operation" in wheel.run("ckreg", "resolve", problem, status=1)
+
+
+def test_a_new_dtype_target_and_activation(wheel):
+    project = shutil.copytree(ROOT / "examples" / "ckreg-e5m2", wheel.folder / "e5m2")
+    problem = project / "problem.yaml"
+    wheel.install(project)
+
+    assert wheel.plugins()["e5m2"]["targets"] == ["cpu-le"]
+    for option in ("--target", "cpu-le"), ("--dtype", "float8_e5m2"):
+        assert [each["id"] for each in wheel.report("list", *option)] == ["e5m2/cpu-le/numpy"]
+    assert wheel.report("run", problem)["verified"]
+    assert {each["status"] for each in wheel.report("check", "--plugin", "e5m2")} == {"passed"}
+    # Before anything has loaded the plugins.
+    wheel.run("python", "-c", "import ckreg; ckreg.GroupedGemm([], [], epilogue=['softsign'])")
+
+    wheel.run("pip", "uninstall", "--yes", "ckreg-e5m2")
+    assert "unknown dtype" in wheel.run("ckreg", "resolve", problem, status=1)

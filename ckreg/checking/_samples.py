@@ -1,12 +1,14 @@
 """The seeded problems that `check` tries, and smaller versions of one that failed."""
 
+import contextlib
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
 
+from ckreg import _names
 from ckreg._errors import Error
 from ckreg.contracts._arrays import Slot, Storage
 from ckreg.contracts._draw import Draw, Style
@@ -31,16 +33,34 @@ def can_sample(schema: type[Problem]) -> bool:
     return inspect.getattr_static(schema, "sample") is not vars(Problem)["sample"]
 
 
-def samples(schema: type[Problem], seed: int) -> Iterator[Problem]:
-    """Without end: ragged, empty, aligned, strided and misaligned problems."""
+def added_among(features: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that are plugins' dtypes, and those that are their activations."""
+    dtypes, activations = _names.added("dtypes"), _names.added("activations")
+    return tuple(sorted(dtypes.keys() & features)), tuple(sorted(activations.keys() & features))
+
+
+def samples(schema: type[Problem], seed: int, features: Collection[str] = ()) -> Iterator[Problem]:
+    """Without end: ragged, empty, aligned, strided and misaligned problems. Most use some of the
+    dtypes and activations among `features`, if it has any."""
+    added = added_among(features) if features else ()
     for index, (style, large, odd) in enumerate(itertools.cycle(_SCHEDULE)):
         draw = Draw(seed << 32 | index, style, large)
         problem = schema.sample(draw)
+        if any(added) and draw.chance(0.7):
+            problem = _using(problem, draw, *added)
         if odd:
             slots = list({slot.name: slot for slot in problem.laid_out()[1].slots}.values())
             storage = {slot.name: _odd_storage(draw, slot) for slot in draw.shuffled(slots)[:odd]}
             problem = msgspec.structs.replace(problem, storage=storage | problem.storage)
         yield problem
+
+
+def _using(problem: Problem, draw: Draw, *added: tuple[str, ...]) -> Problem:
+    for _ in range(4):
+        with contextlib.suppress(Error):
+            (other := problem._using(draw, *added)).describe()
+            return other
+    return problem
 
 
 def deep_samples(schema: type[Problem], seed: int) -> Iterator[Problem]:

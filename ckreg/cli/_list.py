@@ -66,7 +66,7 @@ def _taking(factory: Factory, instances: list[Instance], dtype: str) -> list[Ins
     for kind, schema in factory.registry.operations.items():
         own = [each for each in instances if each.implementation.operation.kind == kind]
         if own and can_sample(schema):
-            problems = itertools.islice(samples(schema, 0), _OFFERS)
+            problems = itertools.islice(samples(schema, 0, [dtype]), _OFFERS)
             answers |= offer(own, (problem for problem in problems if _has_operand(problem, dtype)))
     return [instance for instance in instances if answers.get(instance)]
 

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from ckreg.cli._common import Json, load_registry, print_json, print_table
-from ckreg.registry._registry import Plugin
+from ckreg.registry._loading import Plugin
+
+_NAMES = ("dtypes", "targets", "activations")
 
 
 def plugins(
@@ -31,6 +33,8 @@ def plugins(
         name = record["name"]
         notes += [f"{name} failed: {record['error']}"] if record["error"] else []
         notes += [f"{name} adds the operation {kind}" for kind in record["operations"]]
+        for kind in _NAMES:
+            notes += [f"{name} adds the {kind[:-1]} {each}" for each in record[kind]]
         notes += [f"{name} on {target}: {reason}" for target, reason in record["absent"].items()]
     if notes:
         print("", *notes, sep="\n")
@@ -46,5 +50,6 @@ def _fields(plugin: Plugin) -> dict[str, Any]:
         "runs_here": sum(bool(support) for _, support in present),
         "absent": {str(each.target): support.reason for each, support in present if not support},
         "operations": [problem.operation.kind for problem in plugin.operations],
+        **{kind: [each.name for each in getattr(plugin, kind)] for kind in _NAMES},
         "error": plugin.error,
     }

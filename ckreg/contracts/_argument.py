@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.memory._allocation import allocate, check_fits
+from ckreg.memory._dtypes import BUILT_IN
 from ckreg.memory._overlap import check_outputs
+from ckreg.memory._streams import current_stream
 from ckreg.memory._tensor import Tensor
 
 MAX_K_BATCH = 65_536
@@ -38,6 +40,8 @@ class Argument(ABC):
 
     kind: ClassVar[str]
     k_batch = 1
+    workspace: Tensor | None = None  # at a launch, the bytes that the family asked for
+    _added: frozenset[str] = frozenset()  # its dtypes and activations that plugins brought
 
     def __init__(
         self,
@@ -54,6 +58,8 @@ class Argument(ABC):
                     f"{tensor.name} is on {tensor.device}, "
                     f"but {self.inputs[0].name} is on {self.device}"
                 )
+            if tensor.dtype not in BUILT_IN:
+                self._added |= {tensor.dtype}
         check_outputs(self.inputs, self.outputs, set(in_place))
 
     def may_be_on_host(self, tensor: Tensor) -> bool:
@@ -63,6 +69,11 @@ class Argument(ABC):
     @property
     def device(self) -> str:
         return self.inputs[0].device if self.inputs else "cpu"
+
+    @property
+    def stream(self) -> int:
+        """The caller's current stream, as the address of a CUstream or hipStream_t. 0 on a CPU."""
+        return current_stream(self.inputs[0]) if self.inputs else 0
 
     @property
     def bound(self) -> bool:
@@ -78,7 +89,7 @@ class Argument(ABC):
     def features(self) -> frozenset[str]:
         """What changes the meaning of this problem so much that a family which overlooked it
         would be wrong. Only a family that lists them all in its own `features` is asked."""
-        return frozenset()
+        return self._added
 
     @property
     def flops(self) -> int:

@@ -9,22 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg.contracts._activations import BUILT_IN, activate, activation_names, is_activation
 
-# Each op and the count of numbers after it, in the order of `Op` in problem.h.
-OPS = {
-    "add": 0,
-    "multiply": 0,
-    "bilinear": 2,
-    "scale": 1,
-    "relu": 0,
-    "silu": 0,
-    "gelu": 0,
-    "fast_gelu": 0,
-}
-_SMOOTH = ("silu", "gelu", "fast_gelu")
-ACTIVATIONS = ("relu", *_SMOOTH)
-_STEEPEST_SLOPE = 1.13  # of any smooth activation
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+# Each op and the count of numbers after it.
+OPS = {"add": 0, "multiply": 0, "bilinear": 2, "scale": 1, **dict.fromkeys(BUILT_IN, 0)}
+ACTIVATIONS = tuple(BUILT_IN)
+_EXACT = ("add", "multiply", "bilinear", "scale", "relu")  # on integers
 
 Array = NDArray[Any]
 Gate = Literal["halves", "interleaved"]
@@ -77,9 +67,11 @@ def parse_epilogue(epilogue: Any, d_count: int, accumulator: str) -> tuple[Step,
                 f"epilogue[{index}] is {spelling!r}, but a gate can only be the last step of "
                 "grouped_gemm_fixed_nk, spelt as ['gated', 'silu', 'halves']"
             )
-        op, values = _split(f"epilogue[{index}]", spelling, OPS)
+        op = _op_of(spelling)
+        known = OPS if op in OPS else OPS | dict.fromkeys(activation_names(), 0)
+        op, values = _split(f"epilogue[{index}]", spelling, known)
         whole = all(value.is_integer() and abs(value) < 2**31 for value in values)
-        if accumulator == "int32" and (op in _SMOOTH or not whole):
+        if accumulator == "int32" and (op not in _EXACT or not whole):
             raise ArgumentError(
                 f"epilogue[{index}] is {spelling!r}, but int8 x int8 has an int32 epilogue: "
                 "add, multiply, relu, and scale or bilinear by whole numbers"
@@ -91,9 +83,13 @@ def parse_epilogue(epilogue: Any, d_count: int, accumulator: str) -> tuple[Step,
     return tuple(steps)
 
 
-def _is_gated(spelling: Any) -> bool:
+def _op_of(spelling: Any) -> str | None:
     op = spelling[0] if isinstance(spelling, list | tuple) and spelling else spelling
-    return isinstance(op, str) and op == "gated"
+    return op if isinstance(op, str) else None
+
+
+def _is_gated(spelling: Any) -> bool:
+    return _op_of(spelling) == "gated"
 
 
 def split_gate(epilogue: Any) -> tuple[Any, Gate | None]:
@@ -101,11 +97,11 @@ def split_gate(epilogue: Any) -> tuple[Any, Gate | None]:
     if not (isinstance(epilogue, list | tuple) and epilogue and _is_gated(epilogue[-1])):
         return epilogue, None
     step = epilogue[-1]
-    if len(step) == 3 and step[1] in ACTIVATIONS and step[2] in ("halves", "interleaved"):
+    if len(step) == 3 and is_activation(step[1]) and step[2] in ("halves", "interleaved"):
         return [*epilogue[:-1], step[1]], step[2]
     raise ArgumentError(
         f"epilogue[{len(epilogue) - 1}] is {epilogue[-1]!r}, but gated takes an activation "
-        f"({', '.join(ACTIVATIONS)}) and then halves or interleaved, "
+        f"({', '.join(activation_names())}) and then halves or interleaved, "
         "as in the step ['gated', 'silu', 'halves']"
     )
 
@@ -145,16 +141,13 @@ def evaluate(
             d = next(remaining)
             x = x * d
             error = error * abs(d) + eps * abs(x)
-        elif op == "relu":
-            x = np.maximum(x, 0)
-        elif op in _SMOOTH:
-            error = _STEEPEST_SLOPE * error + 8 * eps * abs(x)
-            x = x * _share(op, x)
-        else:
+        elif op in ("add", "bilinear", "scale"):
             left = alpha * x
             right: Any = 0 if op == "scale" else beta * next(remaining)
             error = abs(alpha) * error + 2 * eps * (abs(left) + abs(right))
             x = left + right
+        else:
+            x, error = activate(op, x, error, eps)
     return x, error
 
 
@@ -169,12 +162,3 @@ def evaluate_gated(
     up, up_error = x[:, ups], error[:, ups]
     x = opened * up
     return x, opened_error * (abs(up) + up_error) + abs(opened) * up_error + eps * abs(x)
-
-
-def _share(op: str, x: Array) -> Any:
-    if op == "gelu":
-        return 0.5 * _erfc(-x / math.sqrt(2))
-    if op == "fast_gelu":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        x = math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)
-    with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-x))

@@ -32,11 +32,8 @@ _RATES = {
     "gfx1100": _Rates(48, 1.2e14, 6e13, 8e11, 3e12),
     "gfx1201": _Rates(32, 1.9e14, 4.8e13, 6e11, 2e12),
 }
-
-
+_LIKE = {"cpu": "cpu-avx2", "cuda": "sm_80"}  # for a plugin's target
 _LAUNCH_SECONDS = 2e-5  # through Python
-
-
 _UNPROVEN_EFFICIENCY = 0.25
 
 
@@ -53,7 +50,8 @@ def estimate_seconds(
     """
     if min(tile) < 1 or not efficiency > 0:
         raise ArgumentError(f"tile is {tile} and efficiency is {efficiency}; both must be positive")
-    rates, (tile_m, tile_n, tile_k) = _RATES[target.name], tile
+    rates = _RATES.get(target.name) or _RATES[_LIKE[target.device]]
+    tile_m, tile_n, tile_k = tile
     tensors = (*argument.inputs, *argument.outputs)
     dtype, itemsize = (tensors[0].dtype, tensors[0].itemsize) if tensors else ("float32", 4)
     peak = rates.half if dtype in (*HALVES, "int8") else rates.single * 4 / itemsize

@@ -13,7 +13,10 @@ from ckreg.contracts._argument import Argument
 from ckreg.contracts._problem import Problem
 from ckreg.contracts._runs import Plan, check_arrays, surrounded
 from ckreg.contracts._targets import Target
+from ckreg.memory._allocation import allocate
 from ckreg.memory._libraries import is_immutable
+from ckreg.memory._streams import is_capturing, outlast_launch, synchronize
+from ckreg.memory._workspace import Kept
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,10 @@ class Family:
         """The expected time of a supported argument in seconds, if the family can tell."""
         return None
 
+    def workspace_bytes(self, argument: Any) -> int:
+        """The scratch memory that `launch` and `prepare` find in `argument.workspace`."""
+        return 0
+
     def why_absent(self) -> str | None:
         """What keeps this installation from launching the instance, such as a missing compiler."""
         return None
@@ -115,16 +122,21 @@ class Instance:
             reason = f"its why_absent raised {type(error).__name__}: {error}"
         if reason:
             return Support.refuse(reason)
-        if not self.target.runs_on(device):
-            return Support.refuse(f"this host has no {device} device that runs {self.target}")
-        return Support()
+        try:
+            if self.target.runs_on(device):
+                return Support()
+        except Exception as error:
+            name = type(error).__name__
+            return Support.refuse(f"the `present` of {self.target} raised {name}: {error}")
+        return Support.refuse(f"this host has no {device} device that runs {self.target}")
 
     def is_supported_argument(self, argument: Argument | Problem) -> Support:
         """For arrays, whether a launch would be right. For a description, whether it would be
         on a host that has the target."""
         if isinstance(argument, Problem):
             argument = argument.describe(self.target.device)
-        kind = self.implementation.operation.kind
+        family = self.implementation
+        kind = family.operation.kind
         if argument.kind != kind:
             return Support.refuse(f"computes {kind}, not {argument.kind}")
         if argument.device.partition(":")[0] != self.target.device:
@@ -136,10 +148,11 @@ class Instance:
         on_probation = self._probation if argument.bound else None
         if on_probation and (failure := on_probation.failure(self, argument.device)):
             return Support.refuse(failure)
-        if unknown := argument.features.difference(self.implementation.features):
+        # A plugin's operation may have overridden `features` without these.
+        if unknown := (argument.features | argument._added).difference(family.features):
             return Support.refuse(f"its family's features do not include {min(unknown)}")
         try:
-            answer = self.implementation.is_supported_argument(argument)
+            answer = family.is_supported_argument(argument)
         except (Exception, SystemExit) as error:
             return Support.refuse(f"its support check raised {type(error).__name__}: {error}")
         if isinstance(answer, Support) and answer.reason and not answer:
@@ -153,7 +166,13 @@ class Instance:
     def launch(self, argument: Argument) -> Any:
         """Run once and return the result."""
         argument = self._accept(argument)
-        return surrounded(argument, functools.partial(self.implementation.launch, argument))()
+        return surrounded(argument, functools.partial(self._run, argument))()
+
+    def _run(self, argument: Argument) -> None:
+        if not (size := self.implementation.workspace_bytes(argument)):
+            return self.implementation.launch(argument)
+        self.implementation.launch(provided := _with_workspace(argument, size))
+        outlast_launch(provided.inputs[0])
 
     def plan(self, argument: Argument) -> Callable[[], Any]:
         """A function that runs on the current contents of these arrays and returns the result."""
@@ -161,7 +180,23 @@ class Instance:
         # A result that must not change is written once, so each run makes another.
         if any(is_immutable(tensor.array) for tensor in accepted.outputs):
             return functools.partial(self.launch, argument)
-        return Plan(accepted, self.implementation.prepare(accepted))
+        return Plan(accepted, self._prepare(accepted))
+
+    def _prepare(self, argument: Argument) -> Callable[[], None]:
+        if not (size := self.implementation.workspace_bytes(argument)):
+            return self.implementation.prepare(argument)
+        provided, like = _with_workspace(argument, size), argument.inputs[0]
+        assert provided.workspace is not None
+        kept = Kept(provided.workspace.array, provided.workspace.address, like)
+        prepared = self.implementation.prepare(provided)
+        if not is_capturing(like):
+            synchronize(like)  # the plan may run on another stream than its tables were written on
+
+        def launch() -> None:
+            kept.use_on(argument.stream)
+            prepared()
+
+        return launch
 
     def _accept(self, argument: Argument) -> Argument:
         if not (isinstance(argument, Argument) and argument.bound):
@@ -176,3 +211,9 @@ class Instance:
         if not support:
             raise UnsupportedError(f"{self.id} refuses this problem: {support.reason}")
         return argument.allocated()
+
+
+def _with_workspace(argument: Argument, size: int) -> Argument:
+    provided = argument.with_tensors(argument.inputs, argument.outputs)
+    provided.workspace = allocate("the workspace", "int8", (size,), argument.inputs[0])
+    return provided

@@ -6,8 +6,11 @@ from typing import Any
 
 import pluggy
 
+from ckreg.contracts._activations import Activation
 from ckreg.contracts._family import Family
 from ckreg.contracts._problem import Problem
+from ckreg.contracts._targets import Target
+from ckreg.memory._dtypes import DType
 
 API_VERSION = 1
 
@@ -27,3 +30,15 @@ class Hooks:
     @hookspec(firstresult=True)
     def ckreg_operations(self) -> Sequence[type[Problem]] | None:
         """The description schemas of the kinds of operation that the plugin adds."""
+
+    @hookspec(firstresult=True)
+    def ckreg_dtypes(self) -> Sequence[DType] | None:
+        """The element types that the plugin adds."""
+
+    @hookspec(firstresult=True)
+    def ckreg_targets(self) -> Sequence[Target] | None:
+        """The targets that the plugin adds."""
+
+    @hookspec(firstresult=True)
+    def ckreg_activations(self) -> Sequence[Activation] | None:
+        """The activations that the plugin adds."""

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, get_args
 
 import msgspec
@@ -65,6 +65,10 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     def _sized(cls, fields: dict[str, Any], draw: Draw) -> dict[str, Any]:
         """Some of a description's fields, with any sizes that a sample's would not suit."""
         return fields
+
+    def _using(self, draw: Draw, dtypes: Sequence[str], activations: Sequence[str]) -> Self:
+        """This sample with some of these, which plugins added. It need not be valid."""
+        return self
 
     def describe(self, device: str = "cpu") -> Argument:
         """An Argument without buffers, which can be resolved but not launched."""

@@ -1,9 +1,11 @@
 """Where instances run, and which of those places this host has."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckreg import _names
 from ckreg._errors import ArgumentError
 from ckreg._forks import import_late
 from ckreg.memory._cards import Card, installed_card
@@ -52,21 +54,36 @@ def architecture(name: object) -> str:
 class Target:
     name: str
     device: str  # the kind of device whose arrays it takes: "cpu", or "cuda" for any GPU
+    # Whether a device of that kind, such as "cuda:1", runs it. Without one, they all do.
+    present: Callable[[str], object] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.name
 
     @staticmethod
     def named(name: "str | Target") -> "Target":
-        plain = architecture(name)
-        target = TARGETS.get(_GENERATIONS.get(plain, plain))
-        if target is None:
-            raise ArgumentError(f"unknown target {str(name)!r}; allowed: {', '.join(TARGETS)}")
-        return target
+        return built_in_target(name) or target_among(name, _names.added("targets"))
 
     def runs_on(self, device: str) -> bool:
         """Whether this host's `device`, such as "cpu" or "cuda:1", can run the target's code."""
-        return self.name in host_targets(device)
+        if self.present is None and self.name in TARGETS:
+            return self.name in host_targets(device)
+        if device.partition(":")[0] != self.device:
+            return False
+        if device != "cpu" and installed_card(device) is None:
+            return False
+        return self.present is None or bool(self.present(device))
+
+
+def built_in_target(name: str | Target) -> Target | None:
+    plain = architecture(name)
+    return TARGETS.get(_GENERATIONS.get(plain, plain))
+
+
+def target_among(name: str | Target, added: Mapping[str, Target]) -> Target:
+    if target := built_in_target(name) or added.get(architecture(name)):
+        return target
+    raise ArgumentError(f"unknown target {str(name)!r}; allowed: {', '.join([*TARGETS, *added])}")
 
 
 TARGETS = {
@@ -95,7 +112,9 @@ def host_targets(device: str) -> tuple[str, ...]:
 def card_for(target: Target, device: str) -> Card:
     """The card at `device` if it runs the target, or else the least of those that do."""
     card = installed_card(device)
-    return card if card and target.name in host_targets(device) else _LEAST_CARDS[target.name]
+    if card and (target.name in host_targets(device) or target.name not in _LEAST_CARDS):
+        return card
+    return _LEAST_CARDS.get(target.name, _LEAST_CARDS["sm_80"])
 
 
 def amd_architecture(device: str) -> str:

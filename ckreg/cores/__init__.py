@@ -1,9 +1,10 @@
 """The Python side of the tile cores in native/, for plugins that are built on them."""
 
+from ckreg.cores._constants import Constants
 from ckreg.cores._family import NativeFamily
 from ckreg.cores._gemm import Gemm
 from ckreg.cores.cpu._params import CpuParams
 from ckreg.cores.cuda._params import CudaParams
 from ckreg.cores.triton._params import TritonParams
 
-__all__ = ["CpuParams", "CudaParams", "Gemm", "NativeFamily", "TritonParams"]
+__all__ = ["Constants", "CpuParams", "CudaParams", "Gemm", "NativeFamily", "TritonParams"]

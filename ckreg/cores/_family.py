@@ -80,6 +80,11 @@ class NativeFamily(Family):
             known[key] = self.gemm(argument).as_run()
         return known[key]
 
+    def _share_lowering(self, argument: Argument, stand_in: Argument) -> None:
+        """The tile core's own rules then read nothing of `stand_in`."""
+        if isinstance(self.params, _CORES) and argument.outputs:
+            _lowered.setdefault(stand_in, {})[type(self), "on a core"] = self._as_run(argument)
+
     @property
     def _toolkit(self) -> str:
         """The version of CUDA that built the instance, if any did."""
@@ -131,9 +136,9 @@ class NativeFamily(Family):
         return Kernel(make, gemm.encode(), gemm.address_order(), place_of_rows(gemm), threaded)
 
     def repeatable(self, argument: Argument) -> "Kernel | TritonKernel | None":
-        """The kernel, if other buffers with the same 16-byte alignment need no new support check
-        and no Python. That is known only of the tile cores' own rules."""
-        return self.kernel(argument) if _inherits(self, "is_supported_argument", "launch") else None
+        """The kernel, if a launch on other buffers with the same 16-byte alignment needs no
+        Python. That is known only of the tile cores."""
+        return self.kernel(argument) if _inherits(self, "launch", "workspace_bytes") else None
 
     def launch(self, argument: Argument) -> None:
         self.kernel(argument).run(_addresses(argument), argument.inputs[0])

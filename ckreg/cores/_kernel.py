@@ -1,7 +1,6 @@
 """Launches the compiled kernel of one problem."""
 
 import struct
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -19,9 +18,7 @@ from ckreg.memory._streams import (
     synchronize,
 )
 from ckreg.memory._tensor import Tensor
-
-# A CUDA graph may outlive the plan that it captured, and nothing says when it has gone.
-_captured: dict[int, Any] = {}
+from ckreg.memory._workspace import Kept
 
 
 class Kernel:
@@ -87,7 +84,7 @@ class Kernel:
         if array is None:
             return without_workspace
 
-        streams = {current_stream(like)}
+        kept = Kept(array, workspace, like)
         if is_capturing(like):  # tables written now would exist only once the graph had run
             call = native.bind_and_launch
         else:
@@ -96,13 +93,7 @@ class Kernel:
             synchronize(like)  # the plan may run on another stream
 
         def launch() -> None:
-            stream = read_stream()
-            if stream and is_capturing(like):
-                _captured[workspace] = array
-            elif stream not in streams and is_torch(array):
-                # Or torch could hand the memory out again while this stream still reads it.
-                array.record_stream(sys.modules["torch"].cuda.current_stream(array.device))
-                streams.add(stream)
+            kept.use_on(stream := read_stream())
             _translated(call, ordered, workspace, stream)
 
         return launch

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ckreg._errors import UnsupportedError
 from ckreg._memo import Memo
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._buckets import ROW_BITS, bucket
+from ckreg.contracts._family import Instance
 from ckreg.cores._family import has_core_rules
-from ckreg.dispatch._factory import Factory
+from ckreg.dispatch._factory import Factory, is_candidate
 from ckreg.dispatch._launch import Launch
+from ckreg.dispatch._placement import reads_addresses, unplaced
 from ckreg.dispatch._signature import Signature
 from ckreg.memory._libraries import is_torch
 
@@ -26,8 +27,10 @@ class Calls:
     def __init__(self, factory: Factory) -> None:
         self.factory, self.state = factory, factory._state()
         self._launches: Memo[Launch] = Memo(_REMEMBERED_TENSORS)
-        families = [instance.implementation for instance in factory.instances()]
-        self._with_own_rules = {f.operation.kind for f in families if not has_core_rules(f)}
+        self._with_own_rules: dict[str, list[Instance]] = {}
+        for instance in factory.instances():
+            if not has_core_rules(family := instance.implementation):
+                self._with_own_rules.setdefault(family.operation.kind, []).append(instance)
 
     def run(
         self,
@@ -40,10 +43,10 @@ class Calls:
         `options` its kind and then all else that `describe` and the choice depend on."""
         try:
             call = Signature(operands, options)
-            if options[0] in self._with_own_rules:
-                call.facts += [min(at & -at, _WIDEST_ALIGNMENT) for at in call.addresses]
-            key = tuple(call.facts), tuple(call.shapes)
+            key: Hashable = tuple(call.facts), tuple(call.shapes)
             launch = self._launches.get(key)
+            if launch and launch.placed:
+                launch = self._launches.get(_with_alignments(key, call))
         except Exception:  # describing it says what is wrong
             call = None
         if call is None:
@@ -54,16 +57,12 @@ class Calls:
             if launch := near and near.with_rows(call):
                 self._launches.put(key, launch, len(call.arrays) + 2)
         if launch and launch.is_safe(call):
-            try:
-                return launch(call)
-            except UnsupportedError:  # by a rule about addresses, so choose again
-                launch = None
+            return launch(call)
 
         argument = describe()
-        if launch:
+        if launch and launch.instance.is_supported_argument(argument):
             launch.allow(call.addresses)
-            if launch.instance.is_supported_argument(argument):
-                return launch(call)
+            return launch(call)
         return self._first_run(argument, call, key, pinned)
 
     def _first_run(
@@ -72,17 +71,31 @@ class Calls:
         instance = self.factory.select(argument, pinned)
         if not _is_repeatable(argument, call):
             return instance.launch(argument)
+        placed = self._reading_addresses(argument)
         if pinned is None and _allocates_surely(argument):
-            launch = Launch(instance, argument)
+            launch = Launch(instance, argument, placed)
             result = launch(call)
         else:  # ask the instance, and allocate before any table is built
             result = instance.launch(argument)
-            launch = Launch(instance, argument)
+            launch = Launch(instance, argument, placed)
         launch.allow(call.addresses)
-        self._launches.put(key, launch, len(argument.inputs) + len(argument.outputs) + 1)
+        for each in [key, _with_alignments(key, call)] if placed else [key]:
+            self._launches.put(each, launch, len(argument.inputs) + len(argument.outputs) + 1)
         if argument._takes_other_rows() and argument.kind not in self._with_own_rules:
             self._launches.put(_but_for_rows(call), launch)
         return result
+
+    def _reading_addresses(self, argument: Argument) -> list[Instance]:
+        """The instances whose answers may differ for the same call on other arrays."""
+        own = self._with_own_rules.get(argument.kind, ())
+        if not (own := [each for each in own if is_candidate(each, argument)]):
+            return []
+        stand_in = unplaced(argument)
+        return [each for each in own if reads_addresses(each.implementation, argument, stand_in)]
+
+
+def _with_alignments(key: Hashable, call: Signature) -> Hashable:
+    return key, *(min(at & -at, _WIDEST_ALIGNMENT) for at in call.addresses)
 
 
 def _is_repeatable(argument: Argument, call: Signature) -> bool:

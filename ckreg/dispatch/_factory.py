@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
@@ -20,7 +20,7 @@ from ckreg.contracts._problem import Problem, build_problem, read_fields
 from ckreg.contracts._runs import check_arrays
 from ckreg.contracts._targets import Target
 from ckreg.dispatch._first_stage import computing, schemas_with
-from ckreg.dispatch._ranking import expected_seconds
+from ckreg.dispatch._ranking import Ranked, best_first, expected_seconds
 from ckreg.files._documents import Document
 from ckreg.memory._cards import device_model
 from ckreg.memory._dtypes import FLOATS, ITEMSIZE
@@ -47,14 +47,6 @@ class Choice(Support):
     source: Literal["pinned", "tuned", "estimated"] = "estimated"
     seconds: float = 0.0  # measured if tuned, else estimated
     fell_to_catch_all: bool = False  # it takes any strides, and all that are choosier refuse
-
-
-class _Ranked(NamedTuple):
-    instance: Instance
-    argument: Argument
-    tier: int
-    estimate: float
-    tuned: Entry | None
 
 
 class Factory:
@@ -184,7 +176,7 @@ class Factory:
         if not (ranked := self._ask(argument, None)[0]):
             raise self.unsupported(argument)
         # A catalog's order outranks tuning. The last winner defends its place.
-        rivals = sorted((r for r in ranked if r.tier == ranked[0].tier), key=lambda r: r.estimate)
+        rivals = best_first((r for r in ranked if r.tier == ranked[0].tier), tuned=False)
         candidates = [
             Candidate(each.instance, each.estimate, each is rivals[0] or each.tuned is not None)
             for each in rivals
@@ -217,7 +209,7 @@ class Factory:
 
     def _state(self) -> object:
         """Changes whenever a choice might."""
-        return self.registry.instances, Store.changes
+        return self.registry.plugins, Store.changes
 
     def _tiers(self) -> dict[Instance, int]:
         """The listed instances and their tiers, found again when a plugin has come or gone."""
@@ -239,7 +231,7 @@ class Factory:
 
     def _ask(
         self, problem: Argument | Problem, target: str | Target | None
-    ) -> tuple[list[_Ranked], Verdicts]:
+    ) -> tuple[list[Ranked], Verdicts]:
         """The candidates that support the problem, best first, and those that refuse it."""
         kind, tiers = _kind(problem), self._tiers()
         target = None if target is None else Target.named(target)
@@ -268,10 +260,9 @@ class Factory:
             for each in instances:
                 # An entry whose instance refuses, is gone or has a new version is a miss.
                 tuned = entry if entry and self._is_named_by(entry, each) else None
-                estimate = expected_seconds(each, argument)
-                ranked.append(_Ranked(each, argument, tiers[each], estimate, tuned))
-        ranked.sort(key=lambda r: (r.tier, r.argument.device == "cpu", not r.tuned, r.estimate))
-        return ranked, refused
+                expected = expected_seconds(each, argument)
+                ranked.append(Ranked(each, argument, tiers[each], tuned, *expected))
+        return best_first(ranked), refused
 
 
 def _stored(argument: Argument) -> Entry | None:
@@ -279,7 +270,7 @@ def _stored(argument: Argument) -> Entry | None:
     return choices.get((device_model(argument.device), key_of(argument))) if choices else None
 
 
-def _fallen_devices(ranked: list[_Ranked], refusals: Verdicts) -> set[str]:
+def _fallen_devices(ranked: list[Ranked], refusals: Verdicts) -> set[str]:
     """Where only instances that take any layout are left, and a choosier one refuses. The
     catch-all of another dtype is not choosier."""
     fallen = set()

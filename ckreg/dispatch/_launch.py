@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Instance
+from ckreg.contracts._runs import surrounded
 from ckreg.cores._family import NativeFamily
 from ckreg.cores._kernel import Kernel
 from ckreg.dispatch._signature import Signature, is_plain_torch
@@ -20,14 +21,16 @@ from ckreg.memory._libraries import is_torch
 from ckreg.memory._ordering import launch_in_order, left_on_host, refuse_capture, speakers
 from ckreg.memory._tensor import Tensor, reach, view
 
-_REMEMBERED_OVERLAPS = 8
+_REMEMBERED_PLACES = 8
 
 
 class Launch:
     """An instance on one described problem. It holds none of the caller's arrays."""
 
-    def __init__(self, instance: Instance, argument: Argument) -> None:
-        self.instance = instance
+    def __init__(self, instance: Instance, argument: Argument, placed: Sequence[Instance]) -> None:
+        """`placed` are the instances whose own rules read addresses."""
+        self.instance, self.placed = instance, bool(placed)
+        self._asks_again = instance in placed
         family = instance.implementation
         self._kernel = family.repeatable(argument) if isinstance(family, NativeFamily) else None
         inputs, outputs = (
@@ -47,6 +50,7 @@ class Launch:
         self._allocators, self._spans = [], []
         self._allowed: tuple[Hashable, ...] = ()
         self._last_safe: list[int] = []
+        self._accepted: tuple[list[int], ...] = ()
         self._reaches = [_room_needed(tensors[i]) for i in self._measured]
         if allocates:
             outputs = tensors[len(self._argument.inputs) :]
@@ -70,11 +74,12 @@ class Launch:
 
     def __call__(self, call: Signature) -> Any:
         argument, count = self._argument, len(self._argument.inputs)
-        if self._kernel is None:  # the family gets an Argument, and is asked about it again
+        if self._kernel is None:  # the family gets an Argument
             tensors = [*argument.inputs, *argument.outputs]
             for i, array in enumerate(call.arrays):
                 tensors[i] = view(tensors[i].name, array)
-            return self.instance.launch(argument.with_tensors(tensors[:count], tensors[count:]))
+            bound = argument.with_tensors(tensors[:count], tensors[count:]).allocated()
+            return surrounded(bound, functools.partial(self.instance._run, bound))()
         like = self._like or replace(argument.inputs[0], array=call.arrays[0])
         for i in self._on_host:
             refuse_capture(argument.inputs[i].name, call.arrays[i], like)
@@ -97,6 +102,8 @@ class Launch:
         lie apart or meet just as they did in a call that was checked."""
         if any(map(operator.gt, self._reaches, call.rooms)):
             return False
+        if self._asks_again and call.addresses not in self._accepted:
+            return False
         if self._offsets:
             place, cut = self._offsets
             array = call.arrays[place]
@@ -111,8 +118,11 @@ class Launch:
         return True
 
     def allow(self, addresses: list[int]) -> None:
+        """A call at these addresses was checked, and the instance accepted it."""
+        if self._asks_again:
+            self._accepted = (addresses, *self._accepted)[:_REMEMBERED_PLACES]
         if overlaps := self._overlaps(addresses):
-            self._allowed = (overlaps, *self._allowed)[:_REMEMBERED_OVERLAPS]
+            self._allowed = (overlaps, *self._allowed)[:_REMEMBERED_PLACES]
 
     def _overlaps(self, addresses: list[int]) -> tuple[tuple[int, int, int], ...]:
         """Each tensor that starts before an earlier one ends, the one before it, and how far."""

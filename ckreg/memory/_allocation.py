@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ckreg._errors import ArgumentTypeError, OutOfMemoryError
-from ckreg.memory._dtypes import ITEMSIZE, NUMPY
+from ckreg.memory._dtypes import ITEMSIZE, NUMPY, library_name
 from ckreg.memory._libraries import is_cupy, is_torch
 from ckreg.memory._tensor import Tensor, numpy_address, view
 
@@ -77,18 +77,28 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
+def torch_dtype(dtype: str) -> Any:
+    return _offered(sys.modules["torch"], dtype)
+
+
+def _offered(library: Any, dtype: str) -> Any:
+    if (found := getattr(library, library_name(dtype), None)) is None:
+        raise ArgumentTypeError(f"{library.__name__} has no arrays of {dtype}")
+    return found
+
+
 def _empty(dtype: str, shape: tuple[int, ...], like: Tensor) -> Any:
     array = like.array
     if is_torch(array):
         torch = sys.modules["torch"]
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=array.device)
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=array.device)
     if not isinstance(array, np.ndarray):
         if is_cupy(array):
             with array.device:
                 return sys.modules["cupy"].empty(shape, NUMPY[dtype])
         if hasattr(array, "__array_namespace__"):
             library = array.__array_namespace__()
-            return library.empty(shape, dtype=getattr(library, dtype), device=array.device)
+            return library.empty(shape, dtype=_offered(library, dtype), device=array.device)
         if like.device != "cpu":
             raise ArgumentTypeError(
                 f"{like.name} is a {type(array).__name__}, whose library offers no way to "
@@ -109,7 +119,7 @@ def allocator(wanted: Tensor, like: Tensor) -> Allocator:
     if is_torch(like.array):
         # The compiler's allocators skip the dispatcher, which takes as long as they do.
         torch, index = sys.modules["torch"], like.array.get_device()
-        allocators, torch_dtype = torch._C._dynamo.guards, getattr(torch, dtype)
+        allocators, own_dtype = torch._C._dynamo.guards, torch_dtype(dtype)
         empty = allocators._empty_strided_cpu if index < 0 else allocators._empty_strided_cuda
         size = wanted.size * wanted.itemsize
         huge = wants_huge_pages(size, like)
@@ -118,7 +128,7 @@ def allocator(wanted: Tensor, like: Tensor) -> Allocator:
             if index >= 0 and torch._C._cuda_getDevice() != index:
                 return general(like)
             try:
-                array = empty(shape, strides, torch_dtype)
+                array = empty(shape, strides, own_dtype)
             except RuntimeError:
                 return general(like)  # which says what did not fit
             address = array.data_ptr()

@@ -12,6 +12,8 @@ _CUDA = (2, 13)  # device memory, and managed memory
 _ROCM = 10
 _HOST = (1, 3, 11)  # plain memory, and that which CUDA or ROCm has pinned
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_FLOAT8_CODES = dict(enumerate(_FLOAT8, start=7))
 _READ_ONLY, _COPIED = 1, 2
 _LEGACY_STREAM = 1
 
@@ -93,6 +95,13 @@ def _open(name: str, capsule: Any) -> tuple[_Tensor, int]:
     return managed.tensor, managed.flags
 
 
+def _dtype(code: int, bits: int) -> str:
+    if code in _FLOAT8_CODES and bits == 8:
+        return f"float8_{_FLOAT8_CODES[code]}"
+    # DLPack packs narrower elements, where NumPy gives each a byte.
+    return f"{'packed ' * (bits < 8)}{_TYPE_CODES.get(code, 'opaque')}{bits}"
+
+
 def read(name: str, array: Any) -> dict[str, Any]:
     """The fields of a Tensor. The capsule is held, not consumed, so it frees its own memory."""
     try:
@@ -114,7 +123,7 @@ def read(name: str, array: Any) -> dict[str, Any]:
     if not tensor.data and all(shape):
         raise ArgumentTypeError(f"{name} has no memory: it exports a null address")
     return {
-        "dtype": f"{_TYPE_CODES.get(tensor.code, 'opaque')}{tensor.bits}",
+        "dtype": _dtype(tensor.code, tensor.bits),
         "shape": shape,
         "strides": strides,
         "device": "cpu" if on_host else f"cuda:{tensor.device_id}",

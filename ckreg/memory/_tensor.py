@@ -15,7 +15,7 @@ from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.memory import _dlpack
 from ckreg.memory._autograd import refuse_gradients
 from ckreg.memory._driver import call_driver, on_device
-from ckreg.memory._dtypes import ITEMSIZE, NUMPY, numpy_name
+from ckreg.memory._dtypes import BUILT_IN, ITEMSIZE, NUMPY, added_name, numpy_name
 from ckreg.memory._libraries import is_torch
 from ckreg.memory._streams import synchronize
 
@@ -156,11 +156,17 @@ def view(name: str, array: Any) -> Tensor:
             f"{name} is a {type(array).__name__}; "
             "expected a NumPy array, a torch tensor or an array that exports DLPack"
         )
-    if tensor.dtype not in ITEMSIZE:
-        raise ArgumentTypeError(f"{name} has dtype {tensor.dtype}, which ckreg does not support")
+    if tensor.dtype not in BUILT_IN:
+        tensor = _of_added_dtype(tensor)
     if tensor.address % tensor.itemsize:
         raise ArgumentError(f"{name} starts in the middle of a {tensor.itemsize}-byte word")
     return tensor
+
+
+def _of_added_dtype(tensor: Tensor) -> Tensor:
+    if dtype := added_name(tensor.dtype):
+        return msgspec.structs.replace(tensor, dtype=dtype)
+    raise ArgumentTypeError(f"{tensor.name} has dtype {tensor.dtype}, which ckreg does not support")
 
 
 def _exports(array: Any) -> bool:
@@ -174,7 +180,7 @@ def _view_numpy(name: str, array: NDArray[Any]) -> Tensor:
         raise ArgumentTypeError(f"{name} is a masked array; pass {name}.filled(...) instead")
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     dtype = numpy_name(native)
-    if dtype not in ITEMSIZE:
+    if dtype not in BUILT_IN and not added_name(dtype):
         return Tensor(name, str(array.dtype), array.shape, ())
     flags = array.flags
     stand_in = None if flags.aligned and array.dtype.isnative else array.astype(native)

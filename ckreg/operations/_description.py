@@ -2,17 +2,18 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
 
 from ckreg._errors import ArgumentError
+from ckreg.contracts._activations import is_activation
 from ckreg.contracts._arrays import Arrays
 from ckreg.contracts._draw import Draw
 from ckreg.contracts._elementwise import Step
 from ckreg.contracts._problem import Problem
 from ckreg.files._reader import MOST_VALUES
-from ckreg.memory._dtypes import FLOATS, HALVES, dtype_name
+from ckreg.memory._dtypes import FLOATS, HALVES, dtype_name, is_integer
 
 Spelling = str | list[str | float]  # relu, or [scale, 0.5]
 GroupCount = Annotated[int, msgspec.Meta(ge=1, le=MOST_VALUES)]
@@ -57,9 +58,26 @@ class ProductProblem(Problem, kw_only=True):
     def types(self) -> Types:
         given = Dtypes(self.dtype) if isinstance(self.dtype, str) else self.dtype
         a = dtype_name(given.a)
-        e = dtype_name(given.e or ("int32" if a == "int8" else a))
-        d = dtype_name(given.d or ("int32" if a == "int8" else e))
+        e = dtype_name(given.e or ("int32" if is_integer(a) else a))
+        d = dtype_name(given.d or ("int32" if is_integer(a) else e))
         return Types(a, dtype_name(given.b or a), d, e)
+
+    def _using(self, draw: Draw, dtypes: Sequence[str], activations: Sequence[str]) -> Self:
+        changes: dict[str, Any] = {}
+        if draw.chance(0.3):
+            changes |= {"epilogue": [], "ds": None, "in_place": False, "k_batch": 1}
+        if dtypes and (not activations or draw.chance(0.7)):
+            new, other, usual = draw.choice(dtypes), draw.choice(dtypes), draw.choice(FLOATS)
+            a, b = draw.choice([*[(new, new)] * 3, (new, other), (usual, new), (new, usual)])
+            e = draw.choice([None, None, "float32", "float32", *HALVES, other])
+            changes["dtype"] = Dtypes(usual, e=new) if draw.chance(0.1) else Dtypes(a, b, e)
+        if activations and ("dtype" not in changes or draw.chance(0.5)):
+            steps, name = list(changes.get("epilogue", self.steps())), draw.choice(activations)
+            if steps and isinstance(gate := steps[-1], list) and gate[0] == "gated":
+                changes["epilogue"] = [*steps[:-1], ["gated", name, gate[2]]]
+            else:
+                changes["epilogue"] = [*(s for s in steps if not is_activation(s)), name]
+        return msgspec.structs.replace(self, **changes)
 
     def options(self) -> dict[str, Any]:
         return {"epilogue": self.steps(), "k_batch": self.k_batch}

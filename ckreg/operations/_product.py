@@ -13,6 +13,7 @@ from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg._forks import import_late
 from ckreg.contracts._argument import MAX_K_BATCH, Argument, Operation, layout
 from ckreg.contracts._elementwise import (
+    OPS,
     Array,
     Gate,
     Step,
@@ -21,7 +22,16 @@ from ckreg.contracts._elementwise import (
     parse_epilogue,
     without_unread,
 )
-from ckreg.memory._dtypes import FLOATS, INTEGERS, NUMPY, accumulator, check_pair, dtype_name
+from ckreg.memory._dtypes import (
+    BUILT_IN,
+    FLOATS,
+    INTEGERS,
+    NUMPY,
+    accumulator,
+    check_pair,
+    dtype_name,
+    is_integer,
+)
 from ckreg.memory._tensor import Tensor, view
 
 
@@ -47,8 +57,9 @@ class Product(Argument):
         self.dtype = a
         self.accumulator = accumulator(a)
         self.epilogue = parse_epilogue(epilogue, len(ds), self.accumulator)
+        self._added = frozenset(step.op for step in self.epilogue if step.op not in OPS)
         for d in ds:
-            check_dtype(d.name, d.dtype, INTEGERS if a == "int8" else FLOATS + INTEGERS)
+            check_values(d, INTEGERS if is_integer(a) else FLOATS + INTEGERS)
         if not isinstance(k_batch, numbers.Integral) or not 1 <= k_batch <= MAX_K_BATCH:
             raise ArgumentError(f"k_batch is {k_batch!r}; allowed: 1 to {MAX_K_BATCH}")
         self.k_batch = int(k_batch)
@@ -58,7 +69,7 @@ class Product(Argument):
     ) -> Tensor:
         dtype = None if out_dtype is None else dtype_name(out_dtype)
         if out is None:
-            default = "int32" if self.dtype == "int8" else self.dtype
+            default = "int32" if self.accumulator == "int32" else self.dtype
             e = Tensor.contiguous(name, dtype or default, shape, a.device)
         else:
             e = view(name, out)
@@ -68,7 +79,8 @@ class Product(Argument):
                 )
             if dtype not in (None, e.dtype):
                 raise ArgumentTypeError(f"{name} is {e.dtype}, but out_dtype is {dtype}")
-        check_dtype(name, e.dtype, (*FLOATS, "int32") if self.dtype == "int8" else FLOATS)
+        if e.dtype in BUILT_IN or is_integer(e.dtype):
+            check_dtype(name, e.dtype, (*FLOATS, "int32") if is_integer(self.dtype) else FLOATS)
         return e
 
     @property
@@ -153,6 +165,13 @@ def _wide(array: Array) -> Array:
 def check_dtype(name: str, dtype: str, allowed: Sequence[str]) -> None:
     if dtype not in allowed:
         raise ArgumentTypeError(f"{name} is {dtype}; allowed here: {', '.join(allowed)}")
+
+
+def check_values(tensor: Tensor, allowed: Sequence[str]) -> None:
+    """A plugin's dtype may go wherever one of ours of its kind may."""
+    dtype = tensor.dtype
+    if dtype in BUILT_IN or is_integer(dtype) not in map(is_integer, allowed):
+        check_dtype(tensor.name, dtype, allowed)
 
 
 def check_rank(tensor: Tensor, axes: str) -> None:

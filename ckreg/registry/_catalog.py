@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from ckreg import _names
 from ckreg._errors import Error, PluginError
 from ckreg.checking import _first_launch
 from ckreg.contracts._family import Family, Instance
-from ckreg.contracts._targets import Target
+from ckreg.contracts._targets import Target, target_among
 from ckreg.files._documents import Document
 from ckreg.files._reader import MOST_VALUES, clip
 from ckreg.files._schemas import Location, not_one_of
@@ -58,9 +59,13 @@ class _Entry:
 
 
 def make_instances(
-    document: Document, families: Mapping[str, type[Family]], plugin: str
+    document: Document,
+    families: Mapping[str, type[Family]],
+    plugin: str,
+    targets: Mapping[str, Target],
 ) -> list[Instance]:
-    """The instances that a plugin's catalog lists, in its order."""
+    """The instances that a plugin's catalog lists, in its order. `targets` are those that plugins
+    have added."""
     rows = _read(document, PluginCatalog).instances
     _check_size(document, rows)
     instances: dict[str, Instance] = {}
@@ -68,7 +73,7 @@ def make_instances(
         at = ("instances", index)
         if (family := families.get(row.family)) is None:
             raise document.error((*at, "family"), not_one_of("family", row.family, families))
-        for entry in _expand(document, at, row):
+        for entry in _expand(document, at, row, targets):
             if entry.id in instances:
                 raise document.error(
                     (*at, "name"),
@@ -122,7 +127,7 @@ def _matches(
             raise document.error(at, f"{item.strip()!r} {absent}")
         yield from found
         return
-    for entry in _expand(document, at, item):
+    for entry in _expand(document, at, item, _names.added("targets")):
         if (instance := known.get(entry.id)) is None:
             raise document.error(at, f"{entry.id} {absent}")
         schema = instance.implementation.Params
@@ -156,14 +161,16 @@ def _check_size(document: Document, rows: Sequence[Row | str]) -> None:
         raise document.error((), f"the rows expand past the limit of {MOST_VALUES:,} values")
 
 
-def _expand(document: Document, at: Location, row: Row) -> Iterator[_Entry]:
+def _expand(
+    document: Document, at: Location, row: Row, targets: Mapping[str, Target]
+) -> Iterator[_Entry]:
     _check_length(document, (*at, "name"), row.name)
     for key, value in row.params.items():
         if value == []:
             raise document.error((*at, "params", key), "an empty list leaves no instance")
     for name in _listed(row.target):
         try:
-            target = Target.named(name)
+            target = target_among(name, targets)
         except Error as error:
             raise document.error((*at, "target"), str(error)) from None
         for values in itertools.product(*map(_listed, row.params.values())):

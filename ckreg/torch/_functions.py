@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
-from ckreg.memory._dtypes import dtype_name
+from ckreg.memory._dtypes import dtype_name, library_name
 from ckreg.torch import _contraction, _fixed_nk, _grouped
 from ckreg.torch._operator import autocast
 from ckreg.torch._rules import is_known
@@ -119,7 +119,7 @@ def grouped_mm(
 def _dtype(dtype: Any) -> torch.dtype | None:
     if dtype is None or isinstance(dtype, torch.dtype):
         return dtype
-    return getattr(torch, dtype_name(dtype))
+    return getattr(torch, library_name(dtype_name(dtype)))
 
 
 def _members(name: str, operand: Any) -> list[Tensor]:

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ckreg._errors import ArgumentTypeError
+from ckreg._errors import ArgumentTypeError, UnsupportedError
 from ckreg.contracts._elementwise import (
+    OPS,
+    Gate,
     Step,
     gate_and_up,
     parse_combination,
@@ -88,6 +90,18 @@ def is_affine(epilogue: str) -> bool:
     return all(step and step[0] in ("add", "bilinear", "scale") for step in read_epilogue(epilogue))
 
 
+def _differentiable(epilogue: str, d_count: int) -> tuple[tuple[Step, ...], Gate | None]:
+    spelling, gate = split_gate(read_epilogue(epilogue))
+    steps = parse_epilogue(spelling, d_count, "float32")
+    for step in steps:
+        if step.op not in OPS:
+            raise UnsupportedError(
+                f"the activation {step.op} comes from a plugin, and has no derivative; "
+                "apply it to the result with torch"
+            )
+    return steps, gate
+
+
 def epilogue_gradients(
     epilogue: str,
     product: Callable[[torch.dtype], Tensor],
@@ -99,8 +113,7 @@ def epilogue_gradients(
     was never stored, so it is computed again if they depend on it."""
     if not epilogue:
         return grad, []
-    spelling, gate = split_gate(read_epilogue(epilogue))
-    steps = parse_epilogue(spelling, len(ds), "float32")
+    steps, gate = _differentiable(epilogue, len(ds))
     exact = exact_dtype(grad.dtype)
     if not gate:
         return _gradients(steps, lambda: product(exact), ds, wanted, grad)
@@ -128,8 +141,7 @@ def epilogue_tangent(
     tangent = functools.reduce(_plus, terms, None)
     if tangent is not None and not epilogue:
         return tangent.to(dtype)
-    spelling, gate = split_gate(read_epilogue(epilogue))
-    steps, exact = parse_epilogue(spelling, len(ds), "float32"), exact_dtype(dtype)
+    (steps, gate), exact = _differentiable(epilogue, len(ds)), exact_dtype(dtype)
     values = once(lambda: _values(steps[:-1], product(exact), ds))
     remaining = zip(ds, d_tangents, strict=True)
     for index, step in enumerate(steps):

@@ -14,9 +14,16 @@ from ckreg.contracts._argument import Argument, Index
 from ckreg.contracts._buckets import ROW_BITS, bucket
 from ckreg.contracts._elementwise import Array, gate_and_up, parse_combination, split_gate
 from ckreg.contracts._sampling import ALL, cut, every_few
-from ckreg.memory._dtypes import FLOATS
+from ckreg.memory._dtypes import FLOATS, is_integer
 from ckreg.memory._tensor import Tensor, view
-from ckreg.operations._product import Product, Term, check_dtype, check_rank, view_each
+from ckreg.operations._product import (
+    Product,
+    Term,
+    check_dtype,
+    check_rank,
+    check_values,
+    view_each,
+)
 
 
 class GroupedGemmFixedNK(Product):
@@ -66,8 +73,8 @@ class GroupedGemmFixedNK(Product):
         if self.gate:
             self._check_gate(x, w)
         self._set_options(x.dtype, w.dtype, d_views, epilogue, k_batch)
-        if x.dtype == "int8" and (self.a_steps or self.b_steps):
-            raise ArgumentTypeError("a_op and b_op need a floating-point a, and a is int8")
+        if is_integer(x.dtype) and (self.a_steps or self.b_steps):
+            raise ArgumentTypeError(f"a_op and b_op need a floating-point a, and a is {x.dtype}")
         for d in d_views:
             self.d_strides(d)
         shape = self.rows, self.n // 2 if self.gate else self.n
@@ -85,8 +92,8 @@ class GroupedGemmFixedNK(Product):
     def _check_gate(self, x: Tensor, w: Tensor) -> None:
         if self.ragged_k:
             raise ArgumentError(f"a gate needs b as [G,K,N], and it has shape {list(w.shape)}")
-        if x.dtype == "int8":
-            raise ArgumentTypeError("a gate needs a floating-point a, and a is int8")
+        if is_integer(x.dtype):
+            raise ArgumentTypeError(f"a gate needs a floating-point a, and a is {x.dtype}")
         if self.n % 2:
             raise ArgumentError(f"a gate pairs the columns of b, and N is {self.n}, which is odd")
 
@@ -125,7 +132,7 @@ class GroupedGemmFixedNK(Product):
 
     @property
     def features(self) -> frozenset[str]:
-        return frozenset(["ragged_k"] if self.ragged_k else ["gate"] if self.gate else [])
+        return self._added.union(["ragged_k"] if self.ragged_k else ["gate"] if self.gate else [])
 
     def may_be_on_host(self, tensor: Tensor) -> bool:
         return tensor is self.offsets and tensor.device == "cpu"
@@ -268,6 +275,6 @@ def _members(name: str, operand: Any) -> list[Tensor]:
     several = isinstance(operand, list | tuple) and operand
     first, *later = view_each(name, operand, "arrays") if several else [view(name, operand)]
     for member in later:
-        check_dtype(member.name, member.dtype, (*FLOATS, "int8"))
+        check_values(member, (*FLOATS, "int8"))
         member.broadcast_strides(first.shape, first.name)
     return [first, *later]
