@@ -1,30 +1,22 @@
-"""The expected time of the CPU tile cores. The constants are from an AMD Zen 4."""
+"""The expected time of the CPU tile cores. constants.json explains each attribute of `c`."""
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ckreg.contracts._targets import Target
+from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import Gemm, K, N, once_for_each
 from ckreg.memory._cards import device_model
 from ckreg.memory._dtypes import ITEMSIZE
 
-# float32 lanes, and vector multiply-adds in a cycle. Only their order matters on other processors.
-_VECTORS = {
-    "cpu-generic": (4, 1.0),
-    "cpu-avx2": (8, 2.0),
-    "cpu-avx512": (16, 2.0),
-    "cpu-avx512bf16": (16, 2.0),
-}
+_CONSTANTS = Constants(Path(__file__).with_name("constants.json"))
+_FLOAT_LANES = {"cpu-generic": 4, "cpu-avx2": 8, "cpu-avx512": 16, "cpu-avx512bf16": 16}
 _ZEN_4_FAMILY = "(25/"
 _LANES = (2, 4, 8, 16)  # of float32 or float64
-_CYCLES_PER_SECOND = 7e9  # of two cores; the ranking does not depend on how many there are
-_LAUNCH_SECONDS = 1e-6
-_MULTIPLY_ADD_LATENCY = 4
-_BYTES_PER_CYCLE = 5  # from memory
-_CACHED_BYTES = 8e6  # operands up to this size are likely to be in the L3 cache
 _ROW_SPREAD = (0.4, 0.8, 1.8)  # of the experts' rows, around their mean
 
 
@@ -71,33 +63,35 @@ class Costs:
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
         typical = _summarise(gemm)
+        self._c = c = _CONSTANTS.on("cpu")
         self._gemms, self._m, self._n, k = typical.gemms, typical.m, typical.n, typical.k
         self._along_k, self._along_n = typical.b_along_k, typical.b_along_n
         self._packs_a = not typical.a_along_k
         self._spread = _ROW_SPREAD if gemm.ragged else (1.0,)
-        self._float_lanes, self._rate = _VECTORS[target.name]
+        self._float_lanes = _FLOAT_LANES[target.name]
+        self._rate: float = getattr(c, target.name.replace("cpu-", "rate_"))
         self._lanes = self._float_lanes // (2 if gemm.dtypes[0] == "float64" else 1)
         self._k = self._words = k
         model = device_model("cpu")
         if "avx512" in target.name and "AMD" in model and _ZEN_4_FAMILY in model:
-            self._rate /= 2  # it works on half of a vector at a time
+            self._rate /= c.zen_4_slowdown
         if target.name == "cpu-avx512bf16":
             self._words = k / 2
             if "AMD" not in model:
-                self._rate /= 3  # Intel multiplies a pair more slowly than two float32
+                self._rate /= c.intel_pair_slowdown
         self._vectors = self._n * typical.padding[self._lanes] / self._lanes
         self._item_sizes = _item_sizes(gemm)
         # 0 if the operands are all in the cache, and 1 if none are.
-        self._cold = 1 - _CACHED_BYTES / max(typical.all_bytes, _CACHED_BYTES)
+        self._cold = 1 - c.cached_bytes / max(typical.all_bytes, c.cached_bytes)
 
     def _reading(self, rows: float) -> float:
-        (a, b, e), n, k = self._item_sizes, self._n, self._k
+        c, (a, b, e), n, k = self._c, self._item_sizes, self._n, self._k
         size = rows * k * a + n * k * b + rows * n * e
-        return size / _BYTES_PER_CYCLE * (0.5 + 0.5 * self._cold)
+        return float(size / c.bytes_per_cycle * (c.reading + c.cold_reading * self._cold))
 
     def seconds(self, cycles: Callable[[int], float]) -> float:
         each = sum(cycles(math.ceil(self._m * share)) for share in self._spread) / len(self._spread)
-        return _LAUNCH_SECONDS + self._gemms * each / _CYCLES_PER_SECOND
+        return float(self._c.launch_seconds + self._gemms * each / self._c.cycles_per_second)
 
     def streams_well(self, rows: int) -> bool:
         """As native/src/cpu_partition.cpp decides it."""
@@ -107,27 +101,30 @@ class Costs:
 
     def streamed(self, rows: int) -> float:
         """Arithmetic overlaps the reading of B, but its operands come from further than L1."""
-        columns = rows * self._n
+        c, columns = self._c, rows * self._n
         if self._along_n and not self._along_k:
-            arithmetic = columns * self._k / self._lanes * (1 / self._rate + 0.7)
+            arithmetic = columns * self._k / self._lanes * (1 / self._rate + c.stream_along_n)
         else:
-            arithmetic = columns * (self._words / self._lanes * (1 / self._rate + 0.15) + 4)
+            summing = self._words / self._lanes * (1 / self._rate + c.stream_along_k)
+            arithmetic = columns * (summing + c.stream_reduction)
             if not self._along_k:
-                arithmetic += self._n * self._k * math.ceil(rows / 64)
+                arithmetic += c.stream_gather * self._n * self._k * math.ceil(rows / 64)
         reading = self._reading(rows)
-        finishing = 6 * columns / self._lanes  # the sums are cleared first and stored last
-        return max(arithmetic, reading) + 0.2 * min(arithmetic, reading) + finishing
+        finishing = c.stream_finish * columns / self._lanes
+        exposed = c.stream_exposed * min(arithmetic, reading)
+        return float(max(arithmetic, reading) + exposed + finishing)
 
     def packed(self, rows: int, mr: int, nr: int, prefetches: bool) -> float:
-        vectors = self._vectors
+        c, vectors = self._c, self._vectors
         strips, panels = math.ceil(rows / mr), math.ceil(vectors * self._float_lanes / nr - 1e-9)
         height, width = rows / strips, vectors / panels
-        # One outer product. Its loads, from L2 above all, are not wholly hidden.
-        step = max(height * width / self._rate, _MULTIPLY_ADD_LATENCY) + 0.06 * height + 0.3 * width
-        arithmetic = strips * panels * (step * self._words + 2 * height * width + 30)
-        packing = (4 * vectors + 8 * self._packs_a * rows / self._lanes) * self._words
-        # Prefetching costs a little for each byte, and hides some of the wait for those not cached.
-        # The processor's own prefetcher follows long lines along K best.
-        exposed = (0.15 if self._along_k else 0.22) + 0.5 * self._cold
-        waiting = self._reading(rows) * (0.25 if prefetches else exposed)
-        return max(arithmetic + packing, self._reading(rows)) + waiting
+        step = max(height * width / self._rate, c.multiply_add_latency)  # one outer product
+        step += c.step_row * height + c.step_vector * width
+        arithmetic = (
+            strips * panels * (step * self._words + c.tile_vector * height * width + c.tile)
+        )
+        packing = (c.pack_b * vectors + c.pack_a * self._packs_a * rows / self._lanes) * self._words
+        exposed = c.exposed_along_k if self._along_k else c.exposed
+        exposed = c.prefetched if prefetches else exposed + c.exposed_cold * self._cold
+        reading = self._reading(rows)
+        return float(max(arithmetic + packing, reading) + reading * exposed)

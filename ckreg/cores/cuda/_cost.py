@@ -1,17 +1,21 @@
 """How long the CUDA cores take, and how many ways they should split K.
 
-A launch is a start-up, then the slower of its tiles and its memory traffic. The constants were
-fitted to an H100 and an H200. Other cards differ, but seldom in which instance is best.
+A launch is a start-up, then the slower of its tiles and its memory traffic. constants.json
+explains each attribute of `c`.
 """
 
+import math
+from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import Gemm, K, M, N, Work, once_for_each
 from ckreg.cores.cuda import _tma
-from ckreg.memory._dtypes import ITEMSIZE
+from ckreg.memory._dtypes import HALVES, ITEMSIZE
 
 if TYPE_CHECKING:
     from ckreg.cores.cuda._params import Gather, Tma
@@ -21,59 +25,8 @@ Cycles = NDArray[Any]  # for each group
 PANEL_BYTES = 24 * 2**20  # at most, for each panel; L2 then holds much of a pair
 
 _STACK_HEIGHT = 16
-_CYCLES_PER_SECOND = 1.7e9
-_MEMORY_BYTES_PER_CYCLE = 2460
-_START = 10600
-_SECOND_PASS = 22600
-_PARTIAL_SUM_BYTES_PER_CYCLE = 11700
-_SMOOTHNESS = 1.96  # of the maximum of times that overlap
 _LEAST_STEPS_IN_A_SPLIT = 8
-
-# Cycles of one multiprocessor, in the TMA core.
-_MULTIPLY = 0.834  # of the tensor cores' time, since `_overlapped` adds some of the loads'
-_STEP_SMOOTHNESS = 5.33
-_NARROW_ROWS = 10.9
-_L2_BYTES_PER_CYCLE = 60.2
-_STRADDLING = 0.873  # more for a line of a box that lies across two of L2
-_LOAD_LATENCY = 1860
-_WIDEN_BOX = 176
-_TILE = 367
-_START_PER_ROW = 24.9  # of the largest tile, whose code is longer
-_START_CLUSTER = 2060
-_HOT_ELEMENT = 0.0566
-_IN_TURNS_STORE = 1.39
-_IN_TURNS_TILE = 316
-_IN_TURNS_RAGGED = 1.06  # a short tile's arithmetic cannot hide a tall one's epilogue
-_ACTIVATED_ELEMENT = 0.106
-_GENERAL_ELEMENT = 0.854
-_PARTIAL_ELEMENT = 0.0214
-_UNEVEN = 0.17
-
-# In the panel core.
-_PRODUCT_LAUNCH = 8140
-_PACKER_LAUNCH = 8570
-_PACKING = 1.8
-
-# In the small core.
-_SMALL_TILE = 1470
-_SMALL_FOLD = 2000
-_SMALL_STEP = 624
-_SMALL_LINE = 1.5
-_SMALL_ELEMENT = 0.0695
-
-_STACK = 9310  # the stack core's stores
-
-# And in the gather core.
-_GATHER_TILE = 9130
-_GATHER_STEP = 961
-_GATHER_LATENCY = 845
-_GATHER_HOT_ELEMENT = 0.0338
-_GATHER_ELEMENT = 0.662
-_GATHER_LINE = 0.3
-_GATHER_SCATTERED_LINE = 15
-_GATHER_SLOW_LINE = 30
-_MULTIPLY_ADDS_PER_CYCLE = {"float32": 100, "float64": 100, "int8": 4000}
-_HALF_MULTIPLY_ADDS_PER_CYCLE = {"sm_80": 1200, "sm_90a": 4096}
+_CONSTANTS = Constants(Path(__file__).with_name("constants.json"))
 
 
 class Tiling(NamedTuple):
@@ -120,52 +73,57 @@ def splits(gemm: Gemm, tiling: Tiling) -> int:
 
 
 def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
+    c = _CONSTANTS.on(gemm.device)
     ways = splits(_tma.boxed(gemm), tiling)
     tiles = _Tiles(_tma.boxed(gemm), tiling, ways)
     int8, in_turns = params.b_type == "int8", params.consumers == "alternate"
     box = min(tiling.m, _tma.BOX)
-    a_line, b_line = (128 * (1 + _STRADDLING * each) for each in _straddles(gemm))
+    a_line, b_line = (128 * (1 + c.straddling * each) for each in _straddles(gemm))
     loaded = a_line * np.ceil(tiles.rows / box) * box / tiling.cluster
     loaded = loaded + b_line * tiles.columns / (1 + int8)
     step = _overlapped(
-        _MULTIPLY * (tiles.height + _NARROW_ROWS) * tiling.n / 32,
-        loaded / _L2_BYTES_PER_CYCLE,
-        _LOAD_LATENCY / (params.stages - 1) / tiling.blocks,
-        int8 * _WIDEN_BOX * tiling.n / _tma.BOX,
-        smoothness=_STEP_SMOOTHNESS,
+        c.step_smoothness,
+        c.multiply * (tiles.height + c.narrow_rows) * tiling.n / 32,
+        loaded / c.l2_bytes_per_cycle,
+        c.load_latency / (params.stages - 1) / tiling.blocks,
+        int8 * c.widen_box * tiling.n / _tma.BOX,
     )
-    element = _PARTIAL_ELEMENT if ways > 1 else _GENERAL_ELEMENT
+    element = c.partial_element if ways > 1 else c.general_element
     if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
-        element = _HOT_ELEMENT + activated * _ACTIVATED_ELEMENT
-    multiplying, storing = tiles.steps * step, _TILE + element * tiles.height * tiles.columns
+        element = c.hot_element + activated * c.activated_element
+    multiplying, storing = tiles.steps * step, c.tile + element * tiles.height * tiles.columns
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
-        storing = storing * _IN_TURNS_STORE + _IN_TURNS_TILE
-        each, alone = _overlapped(multiplying, storing), multiplying + 2 * storing
-        each = each * (_IN_TURNS_RAGGED if gemm.ragged else 1)
+        storing = storing * c.in_turns_store + c.in_turns_tile
+        each, alone = _overlapped(c.smoothness, multiplying, storing), multiplying + 2 * storing
+        each = each * (c.in_turns_ragged if gemm.ragged else 1)
     else:
         each, alone = multiplying + storing / tiling.blocks, multiplying * tiling.blocks + storing
-    starting = _START_PER_ROW * tiling.m + _START_CLUSTER * (tiling.cluster - 1)
-    return _seconds(gemm, tiles, each, alone, ways) + starting / _CYCLES_PER_SECOND
+    starting = c.start_per_row * tiling.m + c.start_cluster * (tiling.cluster - 1)
+    return _seconds(gemm, tiles, each, alone, ways) + float(starting / c.cycles_per_second)
 
 
 def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
+    c = _CONSTANTS.on(gemm.device)
     ways = splits(gemm, tiling)
     tiles = _Tiles(gemm, tiling, ways)
-    rate = _MULTIPLY_ADDS_PER_CYCLE.get(gemm.dtypes[0], _HALF_MULTIPLY_ADDS_PER_CYCLE[target])
-    a_line, b_line = _line_cycles(gemm)
+    rate = getattr(c, f"gather_rate_{target if gemm.dtypes[0] in HALVES else gemm.dtypes[0]}")
+    a_line, b_line = _line_cycles(c, gemm)
     busy = tiling.m * tiling.n * tiling.k / rate + tiles.rows * a_line + tiles.columns * b_line
-    waiting = _GATHER_STEP + _GATHER_LATENCY * (params.stages == 1)
+    waiting = c.gather_step + c.gather_latency * (params.stages == 1)
     hot = ways > 1 or (target == "sm_90a" and _tma.stores_hot(gemm))
-    element = _GATHER_HOT_ELEMENT if hot else _GATHER_ELEMENT
+    element = c.gather_hot_element if hot else c.gather_element
     busy = tiles.steps * busy + element * tiles.rows * tiles.columns
-    alone = busy + tiles.steps * waiting + _GATHER_TILE
-    return _seconds(gemm, tiles, _overlapped(busy, alone / tiling.blocks), alone, ways)
+    alone = busy + tiles.steps * waiting + c.gather_tile
+    return _seconds(
+        gemm, tiles, _overlapped(c.smoothness, busy, alone / tiling.blocks), alone, ways
+    )
 
 
 def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
     """The time with the best panels, and their rows and columns. They should make whole waves of
     tiles. A panel is at most a third of its operand, but for rounding up to a box."""
+    c = _CONSTANTS.on(gemm.device)
     batches, m, n, k = (int(size[0]) for size in gemm.work)
     steps, width = -(-k // tiling.k), tiling.n * tiling.cluster
     fitting = PANEL_BYTES // (128 * steps) // _tma.BOX * _tma.BOX
@@ -175,65 +133,72 @@ def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
         return np.array([most, *range(most // tile * tile, 0, -tile)][:32])
 
     rows, columns = choices(m, tiling.m)[:, None], choices(n, width)
-    element = _HOT_ELEMENT if _tma.stores_hot(gemm) else _GENERAL_ELEMENT
+    element = c.hot_element if _tma.stores_hot(gemm) else c.general_element
     multiplying = steps * tiling.m * tiling.n / 32
-    storing = _TILE + element * tiling.m * tiling.n
+    storing = c.tile + element * tiling.m * tiling.n
     cycles: Any = 0
     for down, height in (m // rows, rows), (m % rows > 0, m % rows):
         for across, length in (n // columns, columns), (n % columns > 0, n % columns):
             tiles = np.ceil(height / tiling.m) * np.ceil(length / width) * tiling.cluster
             waves = np.ceil(tiles / tiling.multiprocessors)
             cycles = cycles + down * across * (
-                _PRODUCT_LAUNCH + waves * max(multiplying, storing) + storing
+                c.product_launch + waves * max(multiplying, storing) + storing
             )
     a_line, b_line = (
-        max(line, 256 * tiling.multiprocessors / _MEMORY_BYTES_PER_CYCLE)
-        for line in _line_cycles(gemm)
+        max(line, 256 * tiling.multiprocessors / c.memory_bytes_per_cycle)
+        for line in _line_cycles(c, gemm)
     )
     down, across = np.ceil(m / rows), np.ceil(n / columns)
     b_panels = down * (across - 1) + 1
     packing = steps * (m * a_line + b_panels * n / across * b_line) / tiling.multiprocessors
-    cycles = _overlapped(cycles, _PACKING * packing + (down + b_panels) * _PACKER_LAUNCH)
+    cycles = _overlapped(
+        c.smoothness, cycles, c.packing * packing + (down + b_panels) * c.packer_launch
+    )
     i, j = np.unravel_index(cycles.argmin(), cycles.shape)
-    return (_START + batches * float(cycles[i, j])) / _CYCLES_PER_SECOND, rows[i, 0], columns[j]
+    return (c.start + batches * float(cycles[i, j])) / c.cycles_per_second, rows[i, 0], columns[j]
 
 
 def stacks(gemm: Gemm, multiprocessors: int) -> float:
+    c = _CONSTANTS.on(gemm.device)
     batches, m, n, k = (int(size[0]) for size in gemm.work)
     height = int(gemm.extents[0, 0])
     count = batches // height * -(-height // _STACK_HEIGHT) * -(-m // 32) * -(-n // _tma.BOX)
-    each = _overlapped(_STACK, _STACK_HEIGHT * 2 * k * min(n, _tma.BOX) / _L2_BYTES_PER_CYCLE)
+    each = _overlapped(
+        c.smoothness, c.stack, _STACK_HEIGHT * 2 * k * min(n, _tma.BOX) / c.l2_bytes_per_cycle
+    )
     working = -(-count // multiprocessors) * each
-    moving = _traffic(gemm)[0] / _MEMORY_BYTES_PER_CYCLE
-    return float(_START + _overlapped(working, moving)) / _CYCLES_PER_SECOND
+    moving = _traffic(gemm)[0] / c.memory_bytes_per_cycle
+    return float((c.start + _overlapped(c.smoothness, working, moving)) / c.cycles_per_second)
 
 
 def small(gemm: Gemm, tiling: Tiling) -> float:
+    c = _CONSTANTS.on(gemm.device)
     tiles = _Tiles(gemm, tiling, 1)
     lines = tiles.rows + tiles.columns
-    busy = tiles.steps * (tiling.m * tiling.n / 32 + _SMALL_LINE * lines)
-    busy = busy + _SMALL_ELEMENT * tiles.rows * tiles.columns
-    alone = busy + tiles.steps * _SMALL_STEP + _SMALL_TILE + _SMALL_FOLD * bool(gemm.epilogue)
-    return _seconds(gemm, tiles, _overlapped(busy, alone / tiling.blocks), alone, 1)
+    busy = tiles.steps * (tiling.m * tiling.n / 32 + c.small_line * lines)
+    busy = busy + c.small_element * tiles.rows * tiles.columns
+    alone = busy + tiles.steps * c.small_step + c.small_tile + c.small_fold * bool(gemm.epilogue)
+    return _seconds(gemm, tiles, _overlapped(c.smoothness, busy, alone / tiling.blocks), alone, 1)
 
 
 def _seconds(gemm: Gemm, tiles: _Tiles, each: Cycles, alone: Cycles, splits: int) -> float:
     """`each` is a tile's share of a busy multiprocessor, and `alone` its time from end to end."""
+    c = _CONSTANTS.on(gemm.device)
     count = float(tiles.count.sum())
     if not count:
-        return _START / _CYCLES_PER_SECOND
+        return float(c.start / c.cycles_per_second)
     rounds, mean = count / tiles.multiprocessors, float(tiles.count @ each) / count
     even = len(tiles.count) == 1
-    last = np.ceil(rounds) - rounds if even else _UNEVEN
+    last = np.ceil(rounds) - rounds if even else c.uneven
     working = max((rounds + last - 1) * mean, 0) + float(alone[tiles.count > 0].max())
     moved, elements = _traffic(gemm)
-    cycles = _START + _overlapped(working, moved / _MEMORY_BYTES_PER_CYCLE)
+    cycles = c.start + _overlapped(c.smoothness, working, moved / c.memory_bytes_per_cycle)
     if splits > 1:
-        cycles += _SECOND_PASS + 4 * splits * elements / _PARTIAL_SUM_BYTES_PER_CYCLE
-    return float(cycles) / _CYCLES_PER_SECOND
+        cycles += c.second_pass + 4 * splits * elements / c.partial_sum_bytes_per_cycle
+    return float(cycles / c.cycles_per_second)
 
 
-def _overlapped(*times: Any, smoothness: float = _SMOOTHNESS) -> Any:
+def _overlapped(smoothness: float, *times: Any) -> Any:
     return sum(time**smoothness for time in times) ** (1 / smoothness)
 
 
@@ -262,20 +227,25 @@ def _straddles(gemm: Gemm) -> list[NDArray[Any]]:
     ]
 
 
-@once_for_each
-def _line_cycles(gemm: Gemm) -> tuple[float, float]:
+def _line_cycles(c: SimpleNamespace, gemm: Gemm) -> list[float]:
     """What the gather core pays for 128 bytes of A and of B."""
+    return [math.prod(getattr(c, name) for name in names) * times for times, names in _lines(gemm)]
 
-    def cost(tensor: int, axis: int, members: int) -> float:
+
+@once_for_each
+def _lines(gemm: Gemm) -> list[tuple[int, list[str]]]:
+    """For A and B, how many tensors are loaded, and the constants whose product each costs."""
+
+    def kind(tensor: int, axis: int, members: int) -> tuple[int, list[str]]:
         strides, size = gemm.strides[0, tensor], ITEMSIZE[gemm.dtypes[tensor]]
         aligned = (
             gemm.addresses[0, tensor] % 16 == 0 and not (strides[strides != 1] * size % 16).any()
         )
         if members > 1 or size != ITEMSIZE[gemm.dtypes[0]] or not aligned:
-            return _GATHER_SLOW_LINE * members * (1 if size <= 2 else 0.25)
+            return members, ["gather_slow_line", *["gather_wide_share"] * (size > 2)]
         for mode in gemm.modes(K).start, gemm.modes(axis).start:
             if strides[mode] == 1 and gemm.extents[0, mode] * size >= 32:
-                return _GATHER_LINE
-        return _GATHER_SCATTERED_LINE
+                return 1, ["gather_line"]
+        return 1, ["gather_scattered_line"]
 
-    return cost(0, M, gemm.b), cost(gemm.b, N, gemm.first_d - gemm.b)
+    return [kind(0, M, gemm.b), kind(gemm.b, N, gemm.first_d - gemm.b)]
