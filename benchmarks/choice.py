@@ -4,14 +4,12 @@ import collections
 import os
 import statistics
 import tempfile
-from collections.abc import Mapping
 from typing import NamedTuple
 from unittest import mock
 
 import ckreg
 from benchmarks import timing, workloads
 from benchmarks.cases import make_case
-from ckreg.tuning._timing import median_seconds
 
 _PROBLEMS = 64
 _FINALIST = 1.3  # times the best of the first, rough times
@@ -50,17 +48,11 @@ def _judge(factory: ckreg.Factory, workload: workloads.Workload, device: str) ->
     }
     chosen = next(iter(plans))
     case.check(chosen, plans[chosen])
-    rough = _medians(plans, device, 3)
+    rough = timing.instance_medians(plans, device, 3)
     limit = _FINALIST * min(rough.values())
     finalists = {name: plans[name] for name in plans if rough[name] <= limit or name == chosen}
-    times = _medians(finalists, device, _FINAL_ROUNDS) if len(finalists) > 1 else rough
+    times = (
+        timing.instance_medians(finalists, device, _FINAL_ROUNDS) if len(finalists) > 1 else rough
+    )
     best = min(times, key=times.__getitem__)
     return Result(times[best] / times[chosen], workload.name, chosen, best)
-
-
-def _medians(plans: Mapping[str, timing.Launch], device: str, rounds: int) -> dict[str, float]:
-    if device != "cpu":
-        return timing.medians(plans, device, rounds)
-    # The instances share one pool of threads, so no pause is needed between them.
-    turns = [[median_seconds(plan, device, 0, 1) for plan in plans.values()] for _ in range(rounds)]
-    return dict(zip(plans, map(statistics.median, zip(*turns, strict=True)), strict=True))

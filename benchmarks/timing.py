@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 import ckreg
+from ckreg.tuning._timing import median_seconds
 
 Launch = Callable[[], object]
 
@@ -25,6 +26,14 @@ def medians(contestants: Mapping[str, Launch], device: str, rounds: int = 0) -> 
         torch.cuda.synchronize()
         turns = [[start.elapsed_time(end) / 1e3 for start, end in row] for row in events]
     return dict(zip(contestants, map(statistics.median, zip(*turns, strict=True)), strict=True))
+
+
+def instance_medians(plans: Mapping[str, Launch], device: str, rounds: int) -> dict[str, float]:
+    """As `medians`, for plans that share one pool of threads, and so need no pause between them."""
+    if device != "cpu":
+        return medians(plans, device, rounds)
+    turns = [[median_seconds(plan, device, 0, 1) for plan in plans.values()] for _ in range(rounds)]
+    return dict(zip(plans, map(statistics.median, zip(*turns, strict=True)), strict=True))
 
 
 def replayable(launch: Launch, device: str) -> Launch:
@@ -68,7 +77,7 @@ def ceilings(device: str) -> tuple[float, float]:
 
 
 def _cpu_turn(launch: Launch) -> float:
-    _wait_until_idle()
+    wait_until_idle()
     times: list[float] = []
     while sum(times) < _CPU_TURN:
         start = time.perf_counter()
@@ -77,7 +86,7 @@ def _cpu_turn(launch: Launch) -> float:
     return statistics.median(times)
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """A library's threads hold their cores after its call: OpenBLAS's spin for 0.1 s."""
     for _ in range(_MOST_PAUSES):
         before = time.process_time()

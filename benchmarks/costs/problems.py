@@ -1,0 +1,208 @@
+"""Seeded descriptions of many kinds and sizes, for the cost models to be fitted to."""
+
+import math
+import random
+import string
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Fields = dict[str, Any]
+
+_ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "int8": 1}
+_DTYPE_SHARES = {"cpu": (3, 1, 6, 2, 1), "cuda": (9, 4, 2, 1, 1)}
+# Round figures, which only steer the sizes: multiply-adds and bytes in a second.
+_ARITHMETIC = {"cpu": (6e10, 6e10, 6e10, 3e10, 6e10), "cuda": (3e14, 3e14, 2e13, 2e13, 3e14)}
+_BANDWIDTH = {"cpu": 2e10, "cuda": 3e12}
+_SECONDS = {"cpu": (2e-6, 5e-3), "cuda": (1e-6, 1.5e-3)}
+_MOST_BYTES = {"cpu": 2**27, "cuda": 2**31}
+_TRIES = 200
+
+
+def draw(device: str, seed: int, index: int) -> tuple[str, Fields]:
+    """A kind's name, and a description of that kind."""
+    return _Draw(device, random.Random(f"{seed} {index}")).problem()
+
+
+class _Draw:
+    def __init__(self, device: str, source: random.Random) -> None:
+        self.device, self.random = device, source
+        (self.dtype,) = source.choices(list(_ITEMSIZE), _DTYPE_SHARES[device])
+        self.unit = source.choice([1, 1, 8, 8, 16, 16, 64, 64])
+        self.longest = 2048 if device == "cpu" else 16384
+
+    def problem(self) -> tuple[str, Fields]:
+        kinds: list[Callable[[], Fields]] = [
+            *(self.prefill, self.prefill, self.decode, self.decode, self.weight_gradient),
+            *(self.like_groups, self.unlike_groups, self.small_groups, self.adapters),
+            *(self.matrices, self.matrices, self.projection, self.attention, self.long_k),
+            *(self.modes, self.modes, self.tensor_times_matrix),
+            *(self.tiny_batches, self.matrix_vector, self.dots, self.no_sum),
+        ]
+        kind = self.random.choice(kinds)
+        wanted = self.spread(*_SECONDS[self.device])
+        misses = []
+        for _ in range(_TRIES):
+            fields = kind()
+            misses.append((abs(math.log(self.least_seconds(fields) / wanted)), fields))
+            if misses[-1][0] < math.log(2):
+                break
+        return kind.__name__, self.with_options(min(misses, key=lambda miss: miss[0])[1])
+
+    def least_seconds(self, fields: Fields) -> float:
+        if "spec" in fields:
+            sizes, terms = fields["sizes"], fields["spec"].replace("->", ",").split(",")
+            products = math.prod(sizes.values())
+            elements = sum(math.prod(map(sizes.get, term)) for term in terms)
+        else:
+            groups = np.ones(fields.get("groups", 1))
+            m, n, k = (groups * fields[axis] for axis in "mnk")
+            products, elements = (m * n * k).sum(), (m * k + n * k + m * n).sum()
+        if (size := elements * _ITEMSIZE[self.dtype]) > _MOST_BYTES[self.device]:
+            return float(size)
+        rate = _ARITHMETIC[self.device][list(_ITEMSIZE).index(self.dtype)]
+        return float(max(products / rate, size / _BANDWIDTH[self.device]))
+
+    def with_options(self, fields: Fields) -> Fields:
+        fields = {**fields, "dtype": self.dtype}
+        experts = fields["operation"] == "grouped_gemm_fixed_nk" and "ragged" not in fields
+        if experts and _ITEMSIZE[self.dtype] == 2 and self.chance(0.35):
+            fields["dtype"] = {"a": self.dtype, "b": "int8"}
+            fields |= {"b_extra": ["gn"], "b_op": "multiply", "layout": "RCR"}
+        elif self.dtype != "float32" and self.chance(0.06):
+            fields["dtype"] = {"a": self.dtype, "e": "float32"}
+        if self.chance(0.5):
+            epilogues: list[list[Any]] = [["add"], ["add"], ["add", "relu"], [["scale", 2]]]
+            if self.dtype != "int8":
+                epilogues += [["add", "fast_gelu"], ["add", "gelu"], ["silu", "multiply"]]
+                if experts and fields["n"] % 2 == 0:
+                    epilogues += [[["gated", "silu", "halves"]]] * 2
+            fields["epilogue"] = self.random.choice(epilogues)
+            if fields["epilogue"] == ["add"] and "ragged" not in fields and self.chance(0.3):
+                fields["ds"] = [fields.get("spec", "mn").split("->")[-1]]  # a residual
+        if self.chance(0.06):
+            fields["k_batch"] = self.random.choice([2, 4, 8])
+        if self.chance(0.05):
+            fields["storage"] = {
+                self.random.choice("abe"): {self.random.choice(["pad", "offset"]): 1}
+            }
+        return fields
+
+    def chance(self, probability: float) -> bool:
+        return self.random.random() < probability
+
+    def spread(self, least: float, most: float) -> float:
+        return math.exp(self.random.uniform(math.log(least), math.log(most)))
+
+    def count(self, least: int, most: int) -> int:
+        return round(self.spread(least, most))
+
+    def size(self, least: int = 32, most: int = 0) -> int:
+        """As aligned as the rest of the problem, unless that would leave the range."""
+        most = most or self.longest
+        unit = self.unit if 4 * self.unit <= most else min(self.unit, 8)
+        return max(1, round(self.spread(least, most) / unit)) * unit
+
+    def layout(self) -> str:
+        return self.random.choice(["RCR"] * 6 + ["RRR"] * 4 + ["CRR", "CCR", "RCC"])
+
+    def routed(self, rows_each: float) -> list[int]:
+        experts, skew = self.count(4, 128), self.random.uniform(0.1, 1)
+        source = np.random.default_rng(self.random.getrandbits(32))
+        popularity = source.lognormal(0, skew, experts)
+        rows = source.multinomial(math.ceil(experts * rows_each), popularity / popularity.sum())
+        return list(map(int, rows))
+
+    def experts(self, rows_each: float) -> Fields:
+        sizes = {"m": self.routed(rows_each), "n": self.size(128), "k": self.size(128)}
+        return {"operation": "grouped_gemm_fixed_nk", **sizes, "layout": self.layout()}
+
+    def prefill(self) -> Fields:
+        return self.experts(self.spread(24, 2048))
+
+    def decode(self) -> Fields:
+        return self.experts(self.spread(0.25, 24))
+
+    def weight_gradient(self) -> Fields:
+        sizes = {"m": self.size(64), "n": self.size(64), "k": self.routed(self.spread(8, 2048))}
+        return {"operation": "grouped_gemm_fixed_nk", **sizes, "ragged": "k", "layout": "CRR"}
+
+    def grouped(self, **sizes: int | list[int]) -> Fields:
+        return {"operation": "grouped_gemm", **sizes, "layout": self.layout()}
+
+    def like_groups(self) -> Fields:
+        return self.grouped(groups=self.count(1, 200), m=self.size(8), n=self.size(), k=self.size())
+
+    def boxes(self, groups: int, most: int) -> Fields:
+        sides = {axis: [self.size(most // 6, most) for _ in range(groups)] for axis in "mnk"}
+        return self.grouped(**sides)
+
+    def unlike_groups(self) -> Fields:
+        return self.boxes(self.count(2, 24), self.count(96, self.longest // 2))
+
+    def small_groups(self) -> Fields:
+        return self.boxes(self.count(8, 96), self.count(24, 400))
+
+    def adapters(self) -> Fields:
+        groups, width = range(self.count(4, 40)), self.size(256)
+        ranks = [self.random.choice([8, 16, 32, 64]) for _ in groups]
+        n, k = (ranks, width) if self.chance(0.5) else (width, ranks)
+        return self.grouped(m=[self.count(1, 2048) for _ in groups], n=n, k=k)
+
+    def einsum(self, specs: str, **sizes: int) -> Fields:
+        spec = self.random.choice(specs.split())
+        used = {index: size for index, size in sizes.items() if index in spec}
+        return {"operation": "contraction", "spec": spec, "sizes": used}
+
+    def matrices(self) -> Fields:
+        specs = "mk,nk->mn mk,kn->mn km,kn->mn mk,nk->nm bmk,bnk->bmn bmk,bkn->bmn"
+        return self.einsum(specs, b=self.count(2, 64), m=self.size(8), n=self.size(), k=self.size())
+
+    def heads(self) -> dict[str, int]:
+        return {"b": self.count(1, 16), "h": self.count(2, 48), "d": self.size(16, 256)}
+
+    def projection(self) -> Fields:
+        specs = "bsk,hdk->bhsd bsk,khd->bshd bhsd,hdk->bsk"
+        return self.einsum(specs, **self.heads(), s=self.size(16, 4096), k=self.size(128))
+
+    def attention(self) -> Fields:
+        specs = "bshd,bthd->bhst bhsd,bhtd->bhst bhst,bthd->bshd"
+        return self.einsum(specs, **self.heads(), s=self.size(8, 4096), t=self.size(32, 4096))
+
+    def long_k(self) -> Fields:
+        sizes = {"m": self.size(8, 1024), "n": self.size(8, 1024), "k": self.size(1024, 2**19)}
+        specs = "mk,nk->mn km,kn->mn bkm,bkn->mn mbk,kbn->mn"
+        return self.einsum(specs, **sizes, b=self.count(2, 64))
+
+    def modes(self) -> Fields:
+        """One to three indices on each axis, in any order."""
+        letters = iter(string.ascii_lowercase)
+        m, n, k = ([next(letters) for _ in range(self.count(1, most))] for most in (3, 3, 2))
+        a, b, e = ("".join(self.random.sample(term, len(term))) for term in (m + k, n + k, m + n))
+        sizes = {
+            i: self.size(8, 160 if len(axis) > 1 else 1024) for axis in (m, n, k) for i in axis
+        }
+        return self.einsum(f"{a},{b}->{e}", **sizes)
+
+    def tensor_times_matrix(self) -> Fields:
+        a, e = ("".join(self.random.sample(term, 4)) for term in ("abck", "abcn"))
+        return self.einsum(f"{a},kn->{e} {a},nk->{e}", **{i: self.size(8, 200) for i in "abckn"})
+
+    def tiny_batches(self) -> Fields:
+        sizes = {i: self.count(2, 48) for i in "mnk"}
+        specs = "bmk,bkn->bmn bmk,bnk->bmn bkm,nk->bnm"
+        return self.einsum(specs, **sizes, b=self.count(64, 2**17))
+
+    def matrix_vector(self) -> Fields:
+        specs = "mk,k->m k,km->m bmk,bk->bm bk,bkm->bm"
+        return self.einsum(specs, b=self.count(4, 2**13), m=self.size(16), k=self.size(16))
+
+    def dots(self) -> Fields:
+        specs = "bk,bk->b kb,kb->b bk,bk-> bk,kb->b"
+        return self.einsum(specs, b=self.size(16, 2**16), k=self.size(16))
+
+    def no_sum(self) -> Fields:
+        specs = "ij,ij->ij ij,ji->ij ij,i->ij ij,j->ij i,j->ij bi,bj->bij ib,jc->ijbc"
+        sizes = {"i": self.size(16, 4096), "j": self.size(16, 4096)}
+        return self.einsum(specs, **sizes, b=self.count(2, 64), c=self.count(2, 64))

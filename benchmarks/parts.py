@@ -1,0 +1,93 @@
+"""Times ckreg beside its peers, and prints Markdown tables in microseconds."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import re
+from pathlib import Path
+
+import torch
+
+from benchmarks import choice, contest, fusion, host_time, timing, workloads
+
+_PARTS = {
+    "standard": "the workloads of each family",
+    "random": "a seeded set of other sizes",
+    "scaling": "ten times the groups, and ten times the rows",
+    "fusion": "a prefill with and without a bias and GELU",
+    "choice": "the untuned choice beside the best instance",
+    "host": "the host's time for one call",
+    "layer": "a whole layer of experts beside transformers'",
+}
+
+
+def main(arguments: list[str]) -> None:
+    options = _options(arguments)
+    here = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    records = []
+    for device in [options.device] if options.device else here:
+        name = "CPU" if device == "cpu" else torch.cuda.get_device_name()
+        sets = {
+            "standard": workloads.standard(device),
+            "random": workloads.random_set(device, seed=options.seed),
+            "scaling": workloads.scaling(device),
+        }
+        for part in options.parts or _PARTS:
+            if part in sets:
+                results = _contests(part, sets[part], device, options)
+                records += [
+                    {"device": name, "part": part, **dataclasses.asdict(each)} for each in results
+                ]
+            elif part == "fusion":
+                fusion.main(device)
+            elif part == "choice":
+                choice.main(device, options.seed)
+            elif part == "host":
+                host_time.main(device)
+            else:
+                from benchmarks import expert_layer  # no other part needs transformers
+
+                expert_layer.main(device)
+            if options.json:
+                options.json.write_text(json.dumps(records), "utf-8")
+
+
+def _options(arguments: list[str]) -> argparse.Namespace:
+    others = "`python -m benchmarks measure` and `fit` refit the cost models."
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=others)
+    listed = "; ".join(f"{name}: {meaning}" for name, meaning in _PARTS.items())
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all. {listed}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="by default, each that is here")
+    parser.add_argument("--only", default="", metavar="REGEX", help="of the workloads' names")
+    parser.add_argument(
+        "--seed", type=int, default=workloads.HELD_OUT_SEED, help="tune and fit on others"
+    )
+    parser.add_argument("--instances", action="store_true", help="time each supporting instance")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="keep the workloads' times")
+    options = parser.parse_args(arguments)
+    if unknown := [part for part in options.parts if part not in _PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(_PARTS)}")
+    return options
+
+
+_ceilings = functools.cache(timing.ceilings)
+
+
+def _contests(
+    part: str, chosen: list[workloads.Workload], device: str, options: argparse.Namespace
+) -> list[contest.Result]:
+    flops, bandwidth = ceilings = _ceilings(device)
+    print(f"\n{part} on {device}: {flops / 1e12:.3g} TFLOP/s, {bandwidth / 1e9:.0f} GB/s\n")
+    print(contest.HEADING)
+    results = []
+    for workload in chosen:
+        if re.search(options.only, workload.name):
+            results.append(
+                contest.contest(workload, device, ceilings, not options.no_peers, options.instances)
+            )
+            print(contest.row(results[-1]), flush=True)
+    if results and not options.no_peers:
+        print(f"\n{contest.summary(results)}")
+    return results
