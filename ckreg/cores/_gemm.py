@@ -12,14 +12,15 @@ from typing import Generic, Literal, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ckreg.contracts._elementwise import OPS, Step, without_unread
+from ckreg.contracts._elementwise import Step, without_unread
+from ckreg.cores._codes import DTYPES, GATES, OPS, code_of
 from ckreg.memory._driver import ordinal
-from ckreg.memory._dtypes import NUMPY
 from ckreg.memory._tensor import Tensor
 
 ABI_VERSION = 1
 BATCH, M, N, K = range(4)
 EXACT_DEPTH = 2**16  # int8 products that int32 can sum, with room for a share to be rounded up
+CHEAP_ACTIVATIONS = "relu", "silu", "fast_gelu"  # which a CUDA core applies in its registers
 
 Integers = NDArray[np.int64]
 Answer = TypeVar("Answer")
@@ -43,6 +44,16 @@ class Work(NamedTuple):
     m: Integers
     n: Integers
     k: Integers
+
+
+class Signature(NamedTuple):
+    """The names in a problem, without its sizes."""
+
+    dtypes: tuple[str, ...]
+    a_steps: tuple[str, ...]
+    b_steps: tuple[str, ...]
+    epilogue: tuple[str, ...]
+    gate: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +99,13 @@ class Gemm:
         return tuple(self.tensors[slot].dtype for slot in self.slots[0])
 
     @_kept
+    def signature(self) -> Signature:
+        a, b, e = (
+            tuple(s.op for s in each) for each in (self.a_steps, self.b_steps, self.epilogue)
+        )
+        return Signature(self.dtypes, a, b, e, self.gate)
+
+    @_kept
     def addresses(self) -> Integers:
         return np.array([tensor.address for tensor in self.tensors], np.int64)[self.slots]
 
@@ -113,7 +131,9 @@ class Gemm:
     def folds(self) -> bool:
         """Whether the epilogue comes to a scale and a bias, then at most one cheap activation."""
         ops = [step.op for step in self.epilogue]
-        return "gelu" not in ops and not {"relu", "silu", "fast_gelu"} & {*ops[:-1]}
+        if ops and ops[-1] in CHEAP_ACTIVATIONS:
+            ops.pop()
+        return all(op in OPS and OPS[op].kind == "affine" for op in ops)
 
     def varies_along(self, axis: int) -> bool:
         """Whether any D does."""
@@ -161,11 +181,11 @@ class Gemm:
             *itertools.accumulate(self.ranks, initial=0),
             *(self.b, self.first_d - self.b, count - 1 - self.first_d, len(self.epilogue)),
             *(*self.family_words, 0, 0, 0, 0)[:4],
-            *((None, "halves", "interleaved").index(self.gate), self.ragged_k),
-            *map(list(NUMPY).index, self.dtypes),
+            *(code_of("gate", self.gate, GATES), self.ragged_k),
+            *(code_of("dtype", dtype, DTYPES) for dtype in self.dtypes),
         ]
         steps = (
-            struct.pack("=qdd", list(OPS).index(op), alpha, beta)
+            struct.pack("=qdd", code_of("step", op, OPS), alpha, beta)
             for op, alpha, beta in self.a_steps + self.b_steps + self.epilogue
         )
         records = np.concatenate([self.extents[:, None], self.strides], axis=1)

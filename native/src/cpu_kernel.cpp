@@ -1,6 +1,7 @@
 #include <memory>
 
 #include "ckreg/cpu/kernel.h"
+#include "ckreg/validate.h"
 
 namespace ckreg::cpu {
 namespace {
@@ -26,6 +27,7 @@ class ScheduledKernel final : public Kernel {
 }  // namespace
 
 Kernel* make_kernel(const Problem& problem, Schedule schedule, int64_t max_slices, Core core) {
+  validate_for_cores(problem);
   return new ScheduledKernel(problem, schedule, max_slices, core);
 }
 

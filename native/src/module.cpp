@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ckreg/kernel.h"
+#include "ckreg/validate.h"
 
 namespace py = pybind11;
 
@@ -32,6 +33,7 @@ class Prepared {
     if (kHeaderWords + problem.word_count() != words_.size() ||
         address_count < size_t(problem.header->groups * problem.tensors()))
       throw std::invalid_argument("the encoded problem does not match its header");
+    validate_codes(problem);
     for (size_t i = 0; i <= index; ++i)
       if (!kCompiled[i].row) throw std::out_of_range("no such instance was compiled");
     kernel_.reset(kCompiled[index].make(problem));

@@ -4,8 +4,12 @@ from typing import Literal
 
 from ckreg.contracts._family import Params
 from ckreg.contracts._targets import Target
+from ckreg.cores._capabilities import FLOATS, general
 from ckreg.cores._gemm import Gemm
 from ckreg.cores.cpu._cost import Costs
+
+# Both cores have the same loaders and epilogue. By the parameter `dtypes`:
+_CAPABILITIES = {"all": general(*FLOATS, "int8"), "bfloat16": general("bfloat16")}
 
 
 class _Core(Params, frozen=True):
@@ -13,10 +17,7 @@ class _Core(Params, frozen=True):
 
     def refusal(self, gemm: Gemm) -> str | None:
         """Every core takes any size, stride and k_batch."""
-        a, b = gemm.dtypes[0], gemm.dtypes[gemm.b]
-        if self.dtypes == "all" or (a == "bfloat16" and b in ("bfloat16", "int8")):
-            return None
-        return f"the dtypes must be bfloat16 x bfloat16 or bfloat16 x int8, not {a} x {b}"
+        return _CAPABILITIES[self.dtypes].refusal(gemm)
 
 
 class Packed(_Core, frozen=True, tag_field="core", tag="packed"):

@@ -8,15 +8,67 @@ from numpy.typing import NDArray
 
 from ckreg.contracts._family import Params
 from ckreg.contracts._targets import Target, card_for
-from ckreg.cores._gemm import BATCH, Gemm, Integers, K, M, N, once_for_each
+from ckreg.cores._capabilities import (
+    AFFINE,
+    FLOATS,
+    GATES,
+    HALVES,
+    LAYOUTS,
+    STEPS,
+    Capabilities,
+    floating,
+    general,
+)
+from ckreg.cores._codes import DTYPES
+from ckreg.cores._gemm import CHEAP_ACTIVATIONS, Gemm, Integers, K, M, N, once_for_each
 from ckreg.cores.cuda import _cost, _tma
 from ckreg.memory._cards import Card
-from ckreg.memory._dtypes import FLOATS, HALVES, ITEMSIZE
 
 _PARAMETER_WORDS = 120  # of ProblemParameter in runtime.h
 _RESERVED = 1024  # bytes of shared memory that CUDA takes for each block
 _CHUNKS = "must be contiguous in aligned runs of 16 bytes"
-_DTYPES = {"half": HALVES, "single": (*HALVES, "float32"), "all": (*FLOATS, "int8")}
+
+# By the parameter `dtypes`.
+_GATHER = {
+    "half": general(*HALVES),
+    "single": general(*HALVES, "float32"),
+    "all": general(*FLOATS, "int8"),
+}
+# By the parameter `b_type`.
+_TMA = {
+    b_type: Capabilities(
+        dtypes={a: floating(b=(a if b_type == "same" else b_type,)) for a in HALVES},
+        a_steps=(),
+        b_steps=("multiply",),
+        epilogue=STEPS,
+        last_step=(),
+        gates=GATES,
+        layouts=LAYOUTS,
+        split_k=True,
+    )
+    for b_type in ("same", "int8")
+}
+_PANELS = Capabilities(
+    dtypes={a: floating(b=(a,)) for a in HALVES},
+    a_steps=(),
+    b_steps=(),
+    epilogue=STEPS,
+    last_step=(),
+    gates=(),
+    layouts=("batches", "modes"),
+    split_k=False,
+)
+_STACKS = Capabilities(
+    dtypes={a: floating(b=(a,), e=(a,)) for a in HALVES},
+    a_steps=(),
+    b_steps=(),
+    epilogue=AFFINE,
+    last_step=CHEAP_ACTIVATIONS,
+    gates=(),
+    layouts=("batches", "modes"),
+    split_k=False,
+)
+_SMALL = dataclasses.replace(_STACKS, layouts=("groups",))
 
 
 class Gather(Params, frozen=True, tag_field="core", tag="gather"):
@@ -29,9 +81,7 @@ class Gather(Params, frozen=True, tag_field="core", tag="gather"):
     dtypes: Literal["half", "single", "all"]
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if gemm.dtypes[0] not in _DTYPES[self.dtypes]:
-            return f"a must be {' or '.join(_DTYPES[self.dtypes])}, and it is {gemm.dtypes[0]}"
-        return None
+        return _GATHER[self.dtypes].refusal(gemm)
 
     def memory_refusal(self, gemm: Gemm, card: Card) -> str | None:
         """The other cores run only on Hopper, for whose shared memory they are compiled."""
@@ -41,7 +91,7 @@ class Gather(Params, frozen=True, tag_field="core", tag="gather"):
 
     def shared_bytes(self, gemm: Gemm) -> int:
         """At most. See GatherMemory in gather_core.cuh."""
-        m, n, size = self.tile_m, self.tile_n, ITEMSIZE[gemm.dtypes[0]]
+        m, n, size = self.tile_m, self.tile_n, DTYPES[gemm.dtypes[0]].size
         stages = self.stages * (max(m, 64) + n) * 128
         sums, results = m * (n + 1) * max(size, 4), m * (n + 8) * size
         return max(stages, sums, results) + 1536 + 16 * m + 24 * n
@@ -55,7 +105,7 @@ class Gather(Params, frozen=True, tag_field="core", tag="gather"):
         return _cost.gather(self, gemm, tiling, target.name)
 
     def _tiling(self, gemm: Gemm, card: Card) -> _cost.Tiling:
-        step = 128 // ITEMSIZE[gemm.dtypes[0]]
+        step = 128 // DTYPES[gemm.dtypes[0]].size
         fitting = (card.shared_bytes + _RESERVED) // (self.shared_bytes(gemm) + _RESERVED)
         blocks = min(self.blocks, max(fitting, 1))
         return _cost.Tiling(
@@ -75,7 +125,7 @@ class Tma(Params, frozen=True, tag_field="core", tag="tma"):
     b_type: Literal["same", "int8"]
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if reason := _dtype_refusal(gemm, self.b_type) or _tma.refusal(gemm):
+        if reason := _TMA[self.b_type].refusal(gemm) or _tma.refusal(gemm):
             return reason
         if self.tile_m < _tma.BOX or self.b_type == "int8":
             return _tma.said_of(gemm, 0, _tma.transposed(gemm, 0, M), "must be contiguous along K")
@@ -101,7 +151,7 @@ class Panels(Tma, frozen=True, tag="panels"):
     b_type: Literal["same"]
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if reason := _dtype_refusal(gemm, "same") or _lone_product_refusal(gemm):
+        if reason := _PANELS.refusal(gemm) or _length_refusal(gemm):
             return reason
         _, m, n, k = (int(size[0]) for size in gemm.work)
         if not _tma.BOX < min(m, n) <= max(m, n) < 2**30:
@@ -125,13 +175,13 @@ class Stacks(Params, frozen=True, tag_field="core", tag="stacks"):
     stages: int
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if reason := _dtype_refusal(gemm, "same") or _lone_product_refusal(gemm):
+        if reason := _STACKS.refusal(gemm) or _length_refusal(gemm):
             return reason
         if (stacked := _tma.stacked(gemm)) is None:
             return "stacks are for a B and an E that are contiguous along different indices of N"
         if not gemm.extents.all():
             return "stacks are for a product that is not empty"
-        if reason := _tma.refusal(stacked) or _folding_refusal(stacked):
+        if reason := _tma.refusal(stacked):
             return reason
         if stacked.varies_along(M) and stacked.varies_along(N):
             return "the ds must all be constant along a stack's rows, or all along its columns"
@@ -159,11 +209,7 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
     blocks: int
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if gemm.ranks != (1, 1, 1, 1) or (gemm.extents[:, BATCH] != 1).any() or gemm.family_slots:
-            return "this core is for groups of plain matrices"
-        if reason := _dtype_refusal(gemm, "same") or _one_pass_refusal(gemm):
-            return reason
-        if reason := _folding_refusal(gemm):
+        if reason := _SMALL.refusal(gemm):
             return reason
         if gemm.varies_along(M):
             return "the ds must vary only along the index that the result is contiguous along"
@@ -189,30 +235,6 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
 CudaParams = Gather | Tma | Panels | Stacks | Small
 
 
-def _dtype_refusal(gemm: Gemm, b_type: str) -> str | None:
-    a, b = gemm.dtypes[0], gemm.dtypes[gemm.b]
-    if a not in HALVES:
-        return f"a must be float16 or bfloat16, and it is {a}"
-    if b != (wanted := a if b_type == "same" else "int8"):
-        return f"b must be {wanted}, and it is {b}"
-    return None
-
-
-def _one_pass_refusal(gemm: Gemm) -> str | None:
-    if gemm.first_d > 2:
-        return f"a and b must be one tensor each, and they are {gemm.first_d} in all"
-    return f"k_batch must be 1, and it is {gemm.k_batch}" if gemm.k_batch > 1 else None
-
-
-def _folding_refusal(gemm: Gemm) -> str | None:
-    """For the cores that have no general epilogue."""
-    if gemm.dtypes[-1] != gemm.dtypes[0]:
-        return f"the result must be {gemm.dtypes[0]}, and it is {gemm.dtypes[-1]}"
-    if not gemm.folds:
-        return "an activation must be relu, silu or fast_gelu, and be the epilogue's last step"
-    return None
-
-
 def _in_chunks(gemm: Gemm, tensor: int, mode: int | Integers) -> NDArray[np.bool_]:
     """For each group, whether a 16-bit tensor is made of aligned runs of eight along the mode."""
     strides, groups = gemm.strides[:, tensor], np.arange(len(gemm.extents))
@@ -222,12 +244,8 @@ def _in_chunks(gemm: Gemm, tensor: int, mode: int | Integers) -> NDArray[np.bool
 
 
 @once_for_each
-def _lone_product_refusal(gemm: Gemm) -> str | None:
-    """For the cores that have no scheduler, no second pass and no table."""
-    if len(gemm.extents) > 1 or gemm.family_slots:
-        return "this core is for one batched product"
-    if reason := _one_pass_refusal(gemm):
-        return reason
+def _length_refusal(gemm: Gemm) -> str | None:
+    """For the cores that have no table for a problem that outgrows a kernel's parameter."""
     if (words := len(gemm.encode()) // 8 + len(gemm.tensors)) > _PARAMETER_WORDS:
         return f"its indices and steps must fit in {_PARAMETER_WORDS} words, and take {words}"
     return None

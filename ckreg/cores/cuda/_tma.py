@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckreg.cores._codes import DTYPES
 from ckreg.cores._gemm import BATCH, Gemm, K, M, N, once_for_each
-from ckreg.memory._dtypes import ITEMSIZE
 
 BOX = 64  # rows that one copy moves
 _MOST_DIMENSIONS = 5
@@ -80,11 +80,8 @@ def _with_axes(gemm: Gemm, axes: list[list[int]]) -> Gemm:
 
 @once_for_each
 def refusal(gemm: Gemm) -> str | None:
-    if gemm.a_steps:
-        return f"TMA loads one A tensor, and a has {len(gemm.a_steps) + 1}"
-    for member, step in enumerate(gemm.b_steps, start=gemm.b + 1):
-        if step.op != "multiply":
-            return f"b_op must be multiply, and it is {step.op.replace('bilinear', 'add_scale')}"
+    """For a problem within the core's capabilities, so that B's later members are scales."""
+    for member in range(gemm.b + 1, gemm.first_d):
         along_k = gemm.strides[:, member, gemm.modes(K)].any(axis=1)
         if reason := said_of(gemm, member, np.asarray(along_k), "must be constant along K"):
             return reason
@@ -151,7 +148,7 @@ def _operand_refusal(gemm: Gemm, tensor: int, axis: int) -> str | None:
             f"TMA takes five indices, and {gemm.tensor(0, tensor).name} has {count} after merging"
         )
     row, k = gemm.modes(axis).start, gemm.modes(K).start
-    strides = gemm.strides[:, tensor] * ITEMSIZE[gemm.dtypes[tensor]]
+    strides = gemm.strides[:, tensor] * DTYPES[gemm.dtypes[tensor]].size
     groups, inner = np.arange(len(strides)), np.where(transposed(gemm, tensor, axis), row, k)
     scattered = (gemm.strides[groups, tensor, inner] != 1) & (gemm.extents[groups, inner] > 1)
     repeated = ((strides == 0) & (gemm.extents > 1))[:, [row, k]].any(axis=1)

@@ -78,9 +78,10 @@ def apply(table, x, d, chain: tl.constexpr, step: tl.constexpr):
         x /= 1 + tl.exp(-x)
     elif op == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    else:
-        tl.static_assert(op == "fast_gelu")
+    elif op == "fast_gelu":
         x /= 1 + tl.exp(x * -1.5957691216057307 * (1 + 0.044715 * x * x))
+    else:
+        tl.static_assert(False, "the Triton core has no such step")
     return x
 
 

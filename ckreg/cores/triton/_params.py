@@ -1,17 +1,23 @@
 """Parameters, support rules and costs of the Triton tile core. Triton itself is not needed here."""
 
+import dataclasses
 from typing import Literal
 
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._estimate import estimate_seconds
 from ckreg.contracts._family import Params
 from ckreg.contracts._targets import Target
+from ckreg.cores._capabilities import FLOATS, HALVES, general
 from ckreg.cores._gemm import Gemm, K, M, N
 from ckreg.cores.triton._variant import VECTOR_BYTES, arranged, cut_axis, vector_axis
-from ckreg.memory._dtypes import HALVES
 
 # Shares of the peak. They order the instances, and were not measured on any AMD card.
 _EFFICIENCY = {"v1": 0.3, "v3": 0.4}
+# By the parameter `takes`.
+_CAPABILITIES = {
+    "all": general(*FLOATS, "int8"),
+    "aligned": dataclasses.replace(general(*HALVES), a_steps=(), b_steps=("multiply",)),
+}
 
 
 class TritonParams(Params, frozen=True, tag_field="core", tag="triton"):
@@ -26,13 +32,9 @@ class TritonParams(Params, frozen=True, tag_field="core", tag="triton"):
 
     def refusal(self, gemm: Gemm) -> str | None:
         """A large tile has registers for the addresses of vectors, but not of single elements."""
-        if self.takes == "all":
-            return None
-        if gemm.dtypes[0] not in HALVES:
-            return f"a must be float16 or bfloat16, and it is {gemm.dtypes[0]}"
+        if (reason := _CAPABILITIES[self.takes].refusal(gemm)) or self.takes == "all":
+            return reason
         gemm = arranged(gemm)
-        if gemm.a_steps:
-            return f"a must be one tensor, and it is {len(gemm.a_steps) + 1}"
         if gemm.b_steps:
             return "b must be one tensor, or one multiplied by scales that are constant along K"
         for place, axes in (0, (K, M)), (gemm.b, (K, N)), (-1, (N, M)):

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from ckreg.contracts._elementwise import Step
+from ckreg.cores._codes import DTYPES, OPS
 from ckreg.cores._gemm import BATCH, Gemm, Integers, K, M, N
-from ckreg.memory._dtypes import ITEMSIZE, accumulator
+from ckreg.memory._dtypes import accumulator
 
 if TYPE_CHECKING:
     from ckreg.cores.triton._params import TritonParams
@@ -141,7 +142,7 @@ def vector_axis(
     extents, strides = gemm.extents[chosen], gemm.strides[chosen, place]
     read = np.concatenate([extents[:, gemm.modes(axis)] for axis in axes], axis=1).all(axis=1)
     extents, strides = extents[read], strides[read]
-    length = VECTOR_BYTES // ITEMSIZE[gemm.dtypes[place]]
+    length = VECTOR_BYTES // DTYPES[gemm.dtypes[place]].size
     if (gemm.addresses[chosen, place][read] % VECTOR_BYTES).any():
         return None
     if gemm.gate == "interleaved" and place in (-1, gemm.slots.shape[1] - 1):
@@ -166,7 +167,7 @@ def variant(gemm: Gemm, params: "TritonParams", tiles: int, split: bool, flushes
     return Variant(
         tile_m=params.tile_m,
         tile_n=params.tile_n,
-        tile_k=params.tile_k // (2 if ITEMSIZE[operands] > 2 else 1),
+        tile_k=params.tile_k // (2 if DTYPES[operands].size > 2 else 1),
         operands=operands,
         watched=flushes and a == "bfloat16",
         accumulator=accumulator(a),
@@ -188,7 +189,7 @@ def _chain(
 ) -> Chain:
     """`read` is the place of the first tensor that a step reads."""
     later = (_access(gemm, each, axes, may_be_thin=True) for each in itertools.count(read))
-    tensors = tuple(next(later) if step.reads_tensor else None for step in steps)
+    tensors = tuple(next(later) if OPS[step.op].reads_tensor else None for step in steps)
     first = _access(gemm, place, axes, may_be_thin=False)
     return Chain(first, tuple(step.op for step in steps), tensors, numbers)
 
@@ -197,7 +198,7 @@ def _access(gemm: Gemm, place: int, axes: tuple[int, int], may_be_thin: bool) ->
     """A tensor that `may_be_thin` is loaded as one row or column where it is broadcast."""
     address = _EXTENTS + gemm.extents.shape[1] * (place + 1) + place
     along = vector_axis(gemm, place, axes[::-1])
-    length = 1 if along is None else VECTOR_BYTES // ITEMSIZE[gemm.dtypes[place]]
+    length = 1 if along is None else VECTOR_BYTES // DTYPES[gemm.dtypes[place]].size
 
     def axis(which: int) -> Axis:
         modes, rank = gemm.modes(which), gemm.ranks[which]

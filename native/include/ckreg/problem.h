@@ -10,23 +10,14 @@
 
 #include <cstdint>
 
-// Forced inlining also keeps the linker from sharing one copy between instruction sets.
-#ifdef __CUDACC__
-#define CKREG_INLINE __host__ __device__ __forceinline__
-#else
-#define CKREG_INLINE inline __attribute__((always_inline))
-#endif
+#include "ckreg/codes.h"
 
 namespace ckreg {
 
 inline constexpr int64_t kAbiVersion = 1;
 
-enum class DType : int64_t { f16, bf16, f32, f64, i8, i32 };
-enum class Op : int64_t { add, multiply, bilinear, scale, relu, silu, gelu, fast_gelu };
 enum Axis { kBatch, kM, kN, kK };
 enum Side { kA, kB };
-// Where gate j and up j lie among the N columns: at j and N / 2 + j, or at 2j and 2j + 1.
-enum class Gate : int64_t { none, halves, interleaved };
 
 template <class T>
 CKREG_INLINE constexpr T lesser(T a, T b) {
@@ -39,10 +30,6 @@ CKREG_INLINE constexpr T greater(T a, T b) {
 CKREG_INLINE constexpr int64_t magnitude(int64_t a) { return a < 0 ? -a : a; }
 CKREG_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 CKREG_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-CKREG_INLINE constexpr int size_of(DType type) {
-  return type == DType::i8 ? 1 : type == DType::f64 ? 8 : type <= DType::bf16 ? 2 : 4;
-}
 
 // Of numbers that are not negative, by the quickest division that is exact for them.
 template <class T>
@@ -74,7 +61,7 @@ CKREG_INLINE int64_t take_coordinate(int64_t& index, int64_t extent) {
 struct Step {
   Op op;
   double alpha, beta;
-  CKREG_INLINE bool reads_tensor() const { return op <= Op::bilinear; }
+  CKREG_INLINE bool reads_tensor() const { return ckreg::reads_tensor(op); }
 };
 
 struct Header {
@@ -88,7 +75,8 @@ struct Header {
   int64_t step_count;  // of the epilogue
   int64_t family[4];   // for the family's scheduler
   // With a gate the last step is an activation, which only the gate columns get. E has N / 2
-  // columns, each a gate times its up. Every axis then has one mode.
+  // columns, each a gate times its up. Every axis then has one mode. Gate j and up j lie
+  // at j and N / 2 + j in `halves`, and at 2j and 2j + 1 when `interleaved`.
   Gate gate;
   int64_t ragged_k;  // whether each batch sums its own range of K, which may start anywhere
 };

@@ -65,9 +65,11 @@ CKREG_INLINE Vec<T> activate(Vec<T> x) {
     gate = sigmoid(x);
   else if constexpr (kOp == Op::gelu)
     gate = normal_cdf(x);
-  else  // (1 + tanh(u)) / 2 is the sigmoid of 2u
+  else if constexpr (kOp == Op::fast_gelu)  // (1 + tanh(u)) / 2 is the sigmoid of 2u
     gate = sigmoid(
         x * multiply_add(x * x, splat(T(0.07135481627260025)), splat(T(1.5957691216057308))));
+  else
+    static_assert(kOp != kOp, "not a smooth activation");
   return x * gate;
 }
 

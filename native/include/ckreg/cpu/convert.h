@@ -6,7 +6,9 @@
 namespace ckreg::cpu::inline CKREG_ISA {
 
 // clang-format off
-template <DType> struct StorageOf { using type = uint16_t; };
+template <DType> struct StorageOf;
+template <> struct StorageOf<DType::f16> { using type = uint16_t; };
+template <> struct StorageOf<DType::bf16> { using type = uint16_t; };
 template <> struct StorageOf<DType::f32> { using type = float; };
 template <> struct StorageOf<DType::f64> { using type = double; };
 template <> struct StorageOf<DType::i8> { using type = int8_t; };
@@ -54,13 +56,14 @@ CKREG_INLINE void with_dtype(DType type, Body body) {
       return body.template operator()<DType::i8>();
     case DType::i32:
       return body.template operator()<DType::i32>();
+    case DType::i64:  // refused by validate_for_cores
+      return;
   }
 }
 
 template <class T, DType kType>
 CKREG_INLINE Vec<T> load_widened(const Storage<kType>* from, int count = kLanes<T>) {
-  if constexpr (sizeof(Stored<T, kType>) > sizeof(Vec<T>) ||
-                (kType <= DType::bf16 && !kSame<T, float>)) {
+  if constexpr (sizeof(Stored<T, kType>) > sizeof(Vec<T>) || (is_half(kType) && !kSame<T, float>)) {
     Vec<T> v{};
     if constexpr (kType == DType::f64) {
       for (int i = 0; i < count; ++i) v[i] = T(from[i]);
@@ -110,7 +113,7 @@ CKREG_INLINE void store_narrowed(Storage<kType>* to, Vec<T> x, int count = kLane
   };
   if constexpr (kType == kOwnType<T>) {
     write(x);
-  } else if constexpr (kType <= DType::bf16) {
+  } else if constexpr (is_half(kType)) {
     Vec<float> floats{};
     if constexpr (kSame<T, float>)
       floats = x;

@@ -70,7 +70,8 @@ void run(const Problem& problem, const Slice* slices, int64_t count) {
     if (problem.dtype(0) == DType::i8)
       return run_tiles(problem, slices, count, kTileCore<Wrapping, Params>);
   }
-  run_tiles(problem, slices, count, kTileCore<float, Params>);
+  if (is_half(problem.dtype(0)) || problem.dtype(0) == DType::f32)
+    run_tiles(problem, slices, count, kTileCore<float, Params>);
 }
 
 }  // namespace ckreg::cpu::inline CKREG_ISA

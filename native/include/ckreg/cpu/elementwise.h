@@ -22,6 +22,9 @@ void apply_step(const Step& step, Block<T> x, const T* d = nullptr, int64_t d_pi
         store(line + i, function(load(line + i), row * d_pitch + i));
     }
   };
+  const auto smooth = [&]<Op kOp>() {
+    if constexpr (!kSame<T, Wrapping>) each([](Vec<T> v, int64_t) { return activate<T, kOp>(v); });
+  };
   const auto factor = [](double value) {
     return splat(kSame<T, Wrapping> ? T(int64_t(value)) : T(value));
   };
@@ -43,15 +46,12 @@ void apply_step(const Step& step, Block<T> x, const T* d = nullptr, int64_t d_pi
         else
           return v < 0 ? Vec<T>{} : v;  // NaN is not less, and so is kept
       });
-    default:
-      if constexpr (!kSame<T, Wrapping>) {
-        if (step.op == Op::silu)
-          each([](Vec<T> v, int64_t) { return activate<T, Op::silu>(v); });
-        else if (step.op == Op::gelu)
-          each([](Vec<T> v, int64_t) { return activate<T, Op::gelu>(v); });
-        else
-          each([](Vec<T> v, int64_t) { return activate<T, Op::fast_gelu>(v); });
-      }
+    case Op::silu:
+      return smooth.template operator()<Op::silu>();
+    case Op::gelu:
+      return smooth.template operator()<Op::gelu>();
+    case Op::fast_gelu:
+      return smooth.template operator()<Op::fast_gelu>();
   }
 }
 

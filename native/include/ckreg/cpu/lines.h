@@ -117,7 +117,7 @@ void load_lines(const Lines& lines, T* to, int64_t pitch) {
     for (int64_t line = 0; line < lines.count; ++line) store(to + line * pitch + whole, Vec<T>{});
   for_each_run(modes, lines.columns, [&](int64_t place, int64_t offset, int64_t length) {
     with_dtype(lines.matrix.type, [&]<DType kType>() {
-      if constexpr (!kSame<T, Wrapping> || kType >= DType::i8)
+      if constexpr (!kSame<T, Wrapping> || is_integer(kType))
         load_run<T, kType>(reinterpret_cast<const Storage<kType>*>(lines.matrix.base) + offset,
                            modes.stride[0], length, lines, to + place, pitch,
                            place % kLanes<T> == 0);
@@ -150,7 +150,7 @@ void store_lines(const Lines& lines, const T* from, int64_t pitch) {
   const Modes& modes = lines.matrix.columns;
   for_each_run(modes, lines.columns, [&](int64_t place, int64_t offset, int64_t length) {
     with_dtype(lines.matrix.type, [&]<DType kType>() {
-      if constexpr (kSame<T, Wrapping> ? kType == DType::i32 : kType <= DType::f64)
+      if constexpr (kSame<T, Wrapping> ? kType == DType::i32 : is_floating(kType))
         store_run<T, kType>(reinterpret_cast<Storage<kType>*>(lines.matrix.base) + offset,
                             modes.stride[0], length, lines, from + place, pitch);
     });

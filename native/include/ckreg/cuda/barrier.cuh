@@ -7,18 +7,18 @@
 
 namespace ckreg::cuda {
 
-// A place in a ring of buffers, and the parity of its lap.
+// A place in a ring of buffers, and the phase of its barriers, which flips at each wrap.
 template <int kSize>
-struct Ring {
-  int slot = 0;
-  uint32_t lap = 0;
+struct PipelineState {
+  int index = 0;
+  uint32_t phase = 0;
 
   CKREG_DEVICE void next() {
-    if (++slot == kSize) slot = 0, lap ^= 1;
+    if (++index == kSize) index = 0, phase ^= 1;
   }
   CKREG_DEVICE void skip(int count) {
-    lap ^= (slot + count) / kSize & 1;
-    slot = (slot + count) % kSize;
+    phase ^= (index + count) / kSize & 1;
+    index = (index + count) % kSize;
   }
 };
 
@@ -55,13 +55,13 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
-  // A new barrier counts as having finished lap 1, so a writer's first wait passes.
-  CKREG_DEVICE void wait(uint32_t lap) {
+  // A new barrier counts as having finished phase 1, so a producer's first wait passes.
+  CKREG_DEVICE void wait(uint32_t phase) {
     asm volatile(
         "{ .reg .pred done;\n"
         "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "  @!done bra again; }" ::"r"(shared_address(this)),
-        "r"(lap)
+        "r"(phase)
         : "memory");
   }
 };

@@ -32,13 +32,18 @@ struct Columns {
   CKREG_INLINE int64_t up_distance() const { return gate == Gate::interleaved ? 1 : n >> 1; }
 };
 
+// The activations that are x times a sigmoid.
+CKREG_INLINE constexpr bool is_sigmoid(Op op) { return op == Op::silu || op == Op::fast_gelu; }
+// Those that may end a hot epilogue.
+CKREG_INLINE constexpr bool is_cheap(Op op) { return op == Op::relu || is_sigmoid(op); }
+
 // Whether the epilogue is affine in each column, until one last activation that is cheap.
 CKREG_INLINE bool folds_into_columns(const Problem& problem, const Group& group) {
   int tensor = problem.first_d();
   for (int i = 0; i < problem.step_count(); ++i) {
     const Step& step = problem.epilogue()[i];
     if (step.reads_tensor() && !group.modes(tensor++, kM).broadcast()) return false;
-    if (step.op == Op::gelu || (step.op >= Op::relu && i + 1 < problem.step_count())) return false;
+    if (!is_affine(step.op) && !(is_cheap(step.op) && i + 1 == problem.step_count())) return false;
   }
   return true;
 }

@@ -1,4 +1,5 @@
-// Joins a family's schedule to the CUDA core that a catalog row names.
+// Joins a family's schedule to the CUDA core that a catalog row names. The cores that take
+// only problems of one kind use that kind's schedule, from tile_scheduler.cuh.
 #pragma once
 
 #include <stdexcept>
@@ -8,6 +9,7 @@
 #include "ckreg/cuda/small_core.cuh"
 #include "ckreg/cuda/stack_core.cuh"
 #include "ckreg/cuda/tma_core.cuh"
+#include "ckreg/validate.h"
 
 namespace ckreg::cuda {
 
@@ -23,12 +25,14 @@ Kernel* make_typed(const Problem& problem) {
   } else if constexpr (Params::core == "small") {
     return new SmallKernel<Params, T>(problem);
   } else {
+    static_assert(Params::core == "gather");
     return new TiledKernel<Schedule, GatherCore<Params, T, Scheduler>>(problem);
   }
 }
 
 template <class Schedule, class Params>
 Kernel* make_kernel(const Problem& problem) {
+  validate_for_cores(problem);
   const DType dtype = problem.dtype(0);
   if (dtype == DType::f16) return make_typed<Schedule, Params, Half>(problem);
   if (dtype == DType::bf16) return make_typed<Schedule, Params, BFloat>(problem);

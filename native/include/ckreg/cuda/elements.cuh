@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "ckreg/cuda/columns.cuh"
 #include "ckreg/cuda/tile.cuh"
 
 namespace ckreg::cuda {
@@ -66,7 +67,8 @@ CKREG_DEVICE void visit_dtype(DType dtype, Visit visit) {
     if (dtype == DType::f32) return visit(float());
     if (dtype == DType::f64) return visit(double());
   }
-  visit(int32_t());
+  if (dtype == DType::i32) return visit(int32_t());
+  __builtin_unreachable();  // see validate_for_cores
 }
 
 template <class T, int kCount>
@@ -130,8 +132,9 @@ struct SigmoidGate {
 
   static CKREG_DEVICE SigmoidGate of(Op op) {
     constexpr float kNoCubic = -0x1p-100f;  // zero would make a NaN of infinity
-    return op == Op::silu ? SigmoidGate{kMinusLog2E, kNoCubic}
-                          : SigmoidGate{kGeluLinear * kMinusLog2E, kGeluCubic * kMinusLog2E};
+    if (op == Op::silu) return {kMinusLog2E, kNoCubic};
+    if (op == Op::fast_gelu) return {kGeluLinear * kMinusLog2E, kGeluCubic * kMinusLog2E};
+    return {0, 0};  // for a branch that is not taken, or for a tile of zeros
   }
 
   CKREG_DEVICE float operator()(float x) const {
@@ -173,7 +176,8 @@ struct ScaledGelu {
   }
 };
 
-// Steps that are affine in one column, as sum * scale + bias.
+// Steps that are affine in one column, as sum * scale + bias. One that reads no tensor gets a `d`
+// of zero.
 struct Affine {
   float scale = 1.f, bias = -0.f;
 
@@ -193,6 +197,7 @@ CKREG_DEVICE Acc relu(Acc x) {
 // Out of line: each is hundreds of instructions in float64.
 static __device__ __noinline__ double smooth_activation(Op op, double x) {
   if (op == Op::gelu) return x * 0.5 * erfc(-x * 0.7071067811865476);
+  __builtin_assume(is_sigmoid(op));  // by validate_for_cores. A test would cost the mainloop spills
   return x / (1 + exp(op == Op::silu ? -x : -x * (kGeluLinear + kGeluCubic * x * x)));
 }
 
@@ -219,8 +224,10 @@ CKREG_DEVICE void apply(Op op, Acc first, Acc second, Acc (&x)[kRun], const Acc 
   } else if constexpr (std::is_same_v<Acc, float>) {
     if (op == Op::gelu) {
       each([](float v, float) { return v * 0.5f * (1.f + erff(v * 0.70710678f)); });
-    } else {
+    } else if (is_sigmoid(op)) {
       each([gate = SigmoidGate::of(op)](float v, float) { return gate(v); });
+    } else {
+      __builtin_unreachable();  // see validate_for_cores
     }
   }
 }

@@ -29,7 +29,7 @@ struct FoldedEpilogue {
 #pragma unroll 1
     for (int i = unused; i < (tile.zero || tile.columns <= 0 ? 0 : steps); ++i) {
       const Step step = problem.combine(kB)[i];  // the epilogue's steps follow B's
-      if (step.op >= Op::relu) {
+      if (!is_affine(step.op)) {
         last = step.op;
         break;
       }
@@ -72,7 +72,7 @@ struct FoldedEpilogue {
     each([&](float& x, int column) { x = fmaf(x, scale[column], bias[column]); });
     if (Op(activation) == Op::relu) {
       each([](float& x, int) { x = relu(x); });
-    } else if (Op(activation) != Op::add) {
+    } else if (is_sigmoid(Op(activation))) {
       each([gate = SigmoidGate::of(Op(activation))](float& x, int) { x = gate(x); });
     }
   }

@@ -29,7 +29,7 @@ struct GatherMemory {
   union {
     Stage stages[Params::stages];
     Accumulator<T> sums[Params::tile_m * kPitch];
-    T results[Params::tile_m * GatherStorer<T, Params::tile_m, Params::tile_n>::kPitch];
+    T results[Params::tile_m * GatherEpilogue<T, Params::tile_m, Params::tile_n>::kPitch];
   };
   int64_t words[ProblemParameter::kWords];
   Scheduler scheduler;
@@ -37,7 +37,7 @@ struct GatherMemory {
   bool found;
   GatherLoader<T, Params::tile_m> a;
   GatherLoader<T, Params::tile_n> b;
-  GatherStorer<T, Params::tile_m, Params::tile_n> storer;
+  GatherEpilogue<T, Params::tile_m, Params::tile_n> epilogue;
 };
 
 template <int kPending>
@@ -48,7 +48,7 @@ CKREG_DEVICE void wait_for_copies() {
 // Negative steps are the prologue, which only loads. The last kAhead are the tail, which only
 // multiplies. With kVectors the loop holds none of the slow loaders, which would cost it registers.
 template <bool kVectors, class Memory, class Multiplier>
-CKREG_DEVICE void multiply_tile(const Problem& problem, Memory& memory, Multiplier& multiplier) {
+CKREG_DEVICE void mainloop(const Problem& problem, Memory& memory, Multiplier& multiplier) {
   constexpr int kStages = sizeof(memory.stages) / sizeof(memory.stages[0]), kAhead = kStages - 1;
   constexpr int kStep = decltype(memory.a)::kStep;
   const Access a_access = memory.a.access, b_access = memory.b.access;
@@ -108,7 +108,7 @@ static __global__ void __launch_bounds__(kGatherThreads, Params::blocks)
   launch.problem.template copy_words<kGatherThreads>(memory.words);
   if (threadIdx.x == 0) {
     memory.scheduler = launch.scheduler;
-    memory.a.known_group = memory.b.known_group = memory.storer.known_group = -1;
+    memory.a.known_group = memory.b.known_group = memory.epilogue.known_group = -1;
   }
   __syncthreads();
 
@@ -121,29 +121,29 @@ static __global__ void __launch_bounds__(kGatherThreads, Params::blocks)
       const bool found = locate_work<kStep>(scheduler, problem, kShape, index, next);
       __syncwarp();
       if (threadIdx.x == 0) memory.scheduler = scheduler, memory.tile = next, memory.found = found;
-      if (kMayBeHot && threadIdx.x == 0 && found) memory.storer.decide(problem, next);
+      if (kMayBeHot && threadIdx.x == 0 && found) memory.epilogue.decide(problem, next);
     }
     __syncthreads();
     if (!memory.found) return;
     memory.a.prepare(problem, tile, kA);
     memory.b.prepare(problem, tile, kB);
     if constexpr (kMayBeHot) {
-      if (memory.storer.spacing) memory.storer.prepare(problem, tile);
+      if (memory.epilogue.spacing) memory.epilogue.prepare(problem, tile);
     }
     __syncthreads();
 
     Multiplier multiplier;
     if (memory.a.copies_vectors() && memory.b.copies_vectors()) {
-      multiply_tile<true>(problem, memory, multiplier);
+      mainloop<true>(problem, memory, multiplier);
     } else {
-      multiply_tile<false>(problem, memory, multiplier);
+      mainloop<false>(problem, memory, multiplier);
     }
 
     // The sums take the stages' place, so that threads can store in E's order.
     __syncthreads();
     if constexpr (kMayBeHot) {
-      if (memory.storer.spacing) {
-        memory.storer.store(multiplier, tile, memory.results);
+      if (memory.epilogue.spacing) {
+        memory.epilogue.store(multiplier, tile, memory.results);
         __syncthreads();
         continue;
       }

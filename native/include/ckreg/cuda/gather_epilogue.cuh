@@ -11,7 +11,7 @@ namespace ckreg::cuda {
 
 // It lives in shared memory. The block's threads call each function together.
 template <class T, int kTileM, int kTileN>
-struct GatherStorer {
+struct GatherEpilogue {
   static constexpr int kRun = StoreOrder::kRun, kPitch = kTileN + kRun;
 
   int spacing;  // of StoreOrder, or zero if the group's epilogue is not hot
@@ -68,7 +68,7 @@ struct GatherStorer {
       const Step step = problem.epilogue()[i];
       float value[1] = {};
       if (step.reads_tensor()) load_run(value, problem.dtype(d), group.base(d), d_offset, 1, 1);
-      step.op >= Op::relu ? void(last = step.op) : affine.fold(step, value[0]);
+      is_affine(step.op) ? affine.fold(step, value[0]) : void(last = step.op);
     }
     scale[column] = affine.scale, bias[column] = affine.bias;
     if (column == 0) activation = last;

@@ -264,7 +264,7 @@ struct GatherLoader {
                 group.base(tensor) + (offset + 2 * kStep * along_k.stride[0]) * size_of(dtype)));
           load_run(member, dtype, group.base(tensor), offset, along_k.stride[0], count);
           const Step step = i ? problem.combine(side)[i - 1] : Step{Op::add, 1, 1};
-          const Acc alpha = step.alpha, beta = step.beta;
+          const Acc alpha = step.alpha, beta = step.beta;  // both one for `add`
 #pragma unroll
           for (int j = 0; j < kVector; ++j)
             x[j] = step.op == Op::multiply ? x[j] * member[j] : alpha * x[j] + beta * member[j];

@@ -8,24 +8,10 @@
 #include <algorithm>
 
 #include "ckreg/cuda/panel_packer.cuh"
+#include "ckreg/cuda/tile_scheduler.cuh"
 #include "ckreg/cuda/tma_core.cuh"
 
 namespace ckreg::cuda {
-
-struct PanelScheduler {
-  static constexpr bool kFlat = false, kRagged = false;
-  Tile panel;
-
-  CKREG_DEVICE void prefetch() const {}
-
-  CKREG_DEVICE bool locate(const Problem&, TileShape shape, int64_t index, Tile& tile) const {
-    if (index >= shape.count(panel.rows, panel.columns)) return false;
-    tile = panel;
-    tile.cut(panel.m, panel.m + panel.rows, panel.columns, shape, index);
-    tile.n += panel.n;
-    return true;
-  }
-};
 
 template <class Params, class T>
 class PanelKernel final : public Kernel {
@@ -91,7 +77,8 @@ class PanelKernel final : public Kernel {
         pack(kA, i * size_[kA]);
         for (int64_t j = 0; j < across; ++j) {
           if (i == 0 || j > 0) pack(kB, (i % 2 ? across - 1 - j : j) * size_[kB]);
-          core_.launch(packed, {{packed, problem.tensors(), nullptr}, {panel}, {nullptr, 0}},
+          const auto scheduler = WindowScheduler::of(panel, Core::kShape);
+          core_.launch(packed, {{packed, problem.tensors(), nullptr}, scheduler, {nullptr, 0}},
                        nullptr, stream, true);
         }
       }
@@ -99,7 +86,7 @@ class PanelKernel final : public Kernel {
   }
 
  private:
-  using Core = TmaCore<Params, T, PanelScheduler>;
+  using Core = TmaCore<Params, T, WindowScheduler>;
 
   Problem problem_;
   Header header_;

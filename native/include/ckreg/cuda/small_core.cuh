@@ -1,13 +1,14 @@
 // For many small groups, whose time goes to waiting for memory. Each tile has a block of its own,
 // which finds all that it needs in one line of a table and loads by cp.async, with no tensor map to
-// fetch. Several blocks share a multiprocessor and wait together.
+// fetch. Several blocks share a multiprocessor and wait together. The tile scheduler runs on the
+// host, to write that table.
 //
 // Every axis has one mode. Each tensor is contiguous in whole chunks, E along N.
 #pragma once
 
 #include "ckreg/cuda/gather_loader.cuh"
-#include "ckreg/cuda/tile_list.cuh"
-#include "ckreg/cuda/tma_job.cuh"
+#include "ckreg/cuda/tile_scheduler.cuh"
+#include "ckreg/cuda/tma_work_tile.cuh"
 #include "ckreg/kernel.h"
 
 namespace ckreg::cuda {
@@ -134,7 +135,7 @@ class SmallKernel final : public Kernel {
   explicit SmallKernel(const Problem& problem)
       : problem_{problem.header, problem.words, nullptr, true},
         address_count_(problem.header->groups * problem.tensors()),
-        listed_(list_tiles(problem_, kShape)) {
+        schedule_(problem_, kShape) {
     allow_shared_memory(problem, small_kernel<Params, T>, kBytes);
   }
 
@@ -147,18 +148,20 @@ class SmallKernel final : public Kernel {
     const auto stream = static_cast<cudaStream_t>(buffers.stream);
     const DeviceScope scope(problem);
     std::vector<SmallTile> tiles;
-    for (const ListedTile& listed : listed_) tiles.push_back(describe(problem, listed));
+    const GroupedScheduler scheduler = schedule_.on_host();
+    for (Tile tile; scheduler.locate(problem, kShape, tiles.size(), tile);)
+      tiles.push_back(describe(problem, tile));
     upload(buffers.workspace, tiles.data(), tile_bytes(), stream);
     if (problem.step_count())
       ProblemParameter::bind(problem, address_count_, buffers.workspace + tile_bytes(), stream);
   }
 
   void launch(const Buffers& buffers) const override {
-    if (listed_.empty()) return;
+    if (!schedule_.tiles) return;
     const Problem problem = problem_.at(buffers.addresses);
     const DeviceScope scope(problem);
     small_kernel<Params, T>
-        <<<listed_.size(), kWarpgroup, kBytes, static_cast<cudaStream_t>(buffers.stream)>>>(
+        <<<schedule_.tiles, kWarpgroup, kBytes, static_cast<cudaStream_t>(buffers.stream)>>>(
             reinterpret_cast<const SmallTile*>(buffers.workspace),
             {problem, address_count_, buffers.workspace + tile_bytes()});
     check(cudaGetLastError());
@@ -168,10 +171,9 @@ class SmallKernel final : public Kernel {
   static constexpr TileShape kShape{Params::tile_m, Params::tile_n, kChunk};
   static constexpr int kBytes = sizeof(SmallMemory<Params>);
 
-  int64_t tile_bytes() const { return listed_.size() * sizeof(SmallTile); }
+  int64_t tile_bytes() const { return schedule_.tiles * sizeof(SmallTile); }
 
-  static SmallTile describe(const Problem& problem, const ListedTile& listed) {
-    const Tile tile = listed.in(problem, kShape);
+  static SmallTile describe(const Problem& problem, const Tile& tile) {
     const Group group = problem.group(tile.group);
     const auto stride = [&](int tensor, Axis axis) { return group.modes(tensor, axis).stride[0]; };
     SmallTile small = {};
@@ -192,7 +194,7 @@ class SmallKernel final : public Kernel {
 
   Problem problem_;
   int64_t address_count_;
-  std::vector<ListedTile> listed_;
+  GroupedSchedule schedule_;
 };
 
 }  // namespace ckreg::cuda

@@ -7,7 +7,8 @@
 #pragma once
 
 #include "ckreg/cuda/runtime.h"
-#include "ckreg/cuda/tma_job.cuh"
+#include "ckreg/cuda/tile_scheduler.cuh"
+#include "ckreg/cuda/tma_work_tile.cuh"
 #include "ckreg/kernel.h"
 
 namespace ckreg::cuda {
@@ -22,39 +23,43 @@ struct Stack {
   int layers, rows, columns;
 };
 
-// Stacks that run together are neighbours in B and in E, whose lines they share through L2.
+// The tile scheduler sees a stack's layers as one batch, and its columns as one column. Stacks that
+// run together are then neighbours in B and in E, whose lines they share through L2.
 struct StackGrid {
-  int height, m, n, k;
-  int width;  // the same for every stack, so that they keep in step
-  int64_t count;
+  int height, n, k;
+  int width;    // the same for every stack, so that they keep in step
+  int storeys;  // stacks in the height
+  BatchedScheduler scheduler;
+
+  static CKREG_INLINE TileShape shape() { return {2 * kStackRows, 1, 2 * kStackRows}; }
 
   explicit StackGrid(const Group& group)
       : height(int(group.words[0])),
-        m(int(group.extent(kM))),
         n(int(group.extent(kN))),
         k(int(group.extent(kK))),
         width(int(round_up(ceil_div(n, ceil_div(n, kBoxRows)), 8))),
-        count(ceil_div(m, 2 * kStackRows) * ceil_div(n, width) * ceil_div(height, kStackHeight) *
-              (group.extent(kBatch) / height)) {}
+        storeys(int(ceil_div(height, kStackHeight))),
+        scheduler(BatchedScheduler::of(storeys * (group.extent(kBatch) / height), group.extent(kM),
+                                       ceil_div(n, width), k, shape())) {}
 
-  CKREG_DEVICE Stack at(int64_t index) const {
-    const auto start = [&](int extent, int size) {
-      return int(take_coordinate(index, (extent + size - 1) / size)) * size;
-    };
-    const int row = start(m, 2 * kStackRows), column = start(n, width);
-    const int layer = start(height, kStackHeight);
-    return {int(index) * height + layer,
-            row,
-            column,
-            lesser(kStackHeight, height - layer),
-            lesser(2 * kStackRows, m - row),
-            lesser(width, n - column)};
+  CKREG_INLINE int64_t count() const { return scheduler.tiles; }
+
+  CKREG_INLINE Stack at(int64_t index) const {
+    Tile tile = scheduler.tile(shape(), index);
+    const int layer = int(take_coordinate(tile.batch, storeys)) * kStackHeight;
+    const int column = int(tile.n) * width;
+    return {.batch = int(tile.batch) * height + layer,
+            .m = int(tile.m),
+            .n = column,
+            .layers = lesser(kStackHeight, height - layer),
+            .rows = tile.rows,
+            .columns = lesser(width, n - column)};
   }
 };
 
-// What the planners work out for the consumers.
+// What the scheduler warps work out for the consumers.
 template <class T>
-struct StackJob {
+struct StackWork {
   // The epilogue's affine steps, for each layer of each column or, if a D varies along M, of each
   // row. The padding spreads them over the banks.
   alignas(16) Affine affine[kBoxRows][kStackHeight + 2];
@@ -67,7 +72,7 @@ template <class T, int kStages>
 struct StackMemory {
   static_assert(kStages <= kStackParts + 1, "or A would be overwritten while in use");
   char a[2][kBoxBytes], b[kStages][kStageLayers][kBoxBytes];
-  StackJob<T> jobs[2];
+  StackWork<T> work_tiles[2];
   Barrier full[kStages], empty[kStages], planned[2], done[2];
   int64_t words[ProblemParameter::kWords];
 };
@@ -81,9 +86,9 @@ CKREG_DEVICE void load_stacks(StackMemory<T, kStages>& memory, const StackGrid& 
   const int lane = threadIdx.x % 32;
   const Side side = lane < kStackHeight ? kB : kA;
   const bool transposed = maps.facts.transposed[side];
-  Ring<kStages> at;
-  Ring<2> step;
-  for (int64_t index = blockIdx.x; index < grid.count; index += gridDim.x) {
+  PipelineState<kStages> at;
+  PipelineState<2> step;
+  for (int64_t index = blockIdx.x; index < grid.count(); index += gridDim.x) {
     const Stack stack = grid.at(index);
     Corner corner =
         corner_at(dimensions.of[side], stack.batch + (side == kB ? lane : 0), stack.m, stack.n);
@@ -91,12 +96,12 @@ CKREG_DEVICE void load_stacks(StackMemory<T, kStages>& memory, const StackGrid& 
       corner.at[0] = transposed ? corner.at[0] : k, corner.at[1] = transposed ? k : corner.at[1];
       for (int first = 0; first < kStackHeight; first += kStageLayers, at.next()) {
         const int layers = greater(lesser(kStageLayers, stack.layers - first), 0);
-        memory.empty[at.slot].wait(at.lap ^ 1);
-        if (lane == 0) memory.full[at.slot].arrive_expecting((layers + (first == 0)) * kBoxBytes);
+        memory.empty[at.index].wait(at.phase ^ 1);
+        if (lane == 0) memory.full[at.index].arrive_expecting((layers + (first == 0)) * kBoxBytes);
         __syncwarp();
         if (unsigned(lane - first) < unsigned(layers) || (lane == kStackHeight && first == 0))
-          load_box<1>(side == kA ? memory.a[step.slot] : memory.b[at.slot][lane - first],
-                      maps.of + side, corner, memory.full[at.slot]);
+          load_box<1>(side == kA ? memory.a[step.index] : memory.b[at.index][lane - first],
+                      maps.of + side, corner, memory.full[at.index]);
       }
     }
   }
@@ -104,15 +109,15 @@ CKREG_DEVICE void load_stacks(StackMemory<T, kStages>& memory, const StackGrid& 
 
 // A thread for each column or row calls this.
 template <class T>
-CKREG_DEVICE void plan_stack(StackJob<T>& job, const Problem& problem, const Stack& stack) {
+CKREG_DEVICE void plan_stack(StackWork<T>& work, const Problem& problem, const Stack& stack) {
   constexpr int kEach = 4;
   const Group group = problem.group(0);
   const bool by_row = problem.header->family[0];
   const int line = threadIdx.x % kBoxRows, e = problem.e();
   if (line == 0) {
-    job.stack = stack;
-    job.start = reinterpret_cast<T*>(group.base(e)) + group.modes(e, kBatch).offset(stack.batch) +
-                stack.m * group.modes(e, kM).stride[0] + stack.n * group.modes(e, kN).stride[0];
+    work.stack = stack;
+    work.start = reinterpret_cast<T*>(group.base(e)) + group.modes(e, kBatch).offset(stack.batch) +
+                 stack.m * group.modes(e, kM).stride[0] + stack.n * group.modes(e, kN).stride[0];
   }
   if (line >= (by_row ? stack.rows : stack.columns)) return;
 #pragma unroll 1
@@ -121,7 +126,7 @@ CKREG_DEVICE void plan_stack(StackJob<T>& job, const Problem& problem, const Sta
 #pragma unroll 1
     for (int i = 0, tensor = problem.first_d(); i < problem.step_count(); ++i) {
       const Step step = problem.epilogue()[i];
-      if (step.op >= Op::relu) break;
+      if (!is_affine(step.op)) break;
       float d[kEach] = {};
       if (step.reads_tensor()) {
         const Modes batch = group.modes(tensor, kBatch);
@@ -135,28 +140,28 @@ CKREG_DEVICE void plan_stack(StackJob<T>& job, const Problem& problem, const Sta
       for (int j = 0; j < kEach; ++j) affine[j].fold(step, d[j]);
     }
 #pragma unroll
-    for (int j = 0; j < kEach; ++j) job.affine[line][layer + j] = affine[j];
+    for (int j = 0; j < kEach; ++j) work.affine[line][layer + j] = affine[j];
   }
 }
 
 // Neighbouring lanes trade half runs, so that one store fills a sector between them.
 template <class T>
-CKREG_DEVICE void store_stack(const StackSums& sums, const StackJob<T>& job, bool by_row,
+CKREG_DEVICE void store_stack(const StackSums& sums, const StackWork<T>& work, bool by_row,
                               Op activation, int64_t down, int64_t across) {
   const int lane = threadIdx.x % 32, upper = lane % 2;
   const int first_row = threadIdx.x / kWarpgroup * kStackRows + lane % 4 * 2;
   const int first_column = threadIdx.x / 32 % 4 * 16 + lane / 4;
-  const int rows = upper * kStackHeight / 2 < job.stack.layers ? job.stack.rows : 0;
-  const int columns = job.stack.columns;
+  const int rows = upper * kStackHeight / 2 < work.stack.layers ? work.stack.rows : 0;
+  const int columns = work.stack.columns;
   if (first_column - lane / 4 >= columns) return;
-  T* const start = job.start + upper * kStackHeight / 2;
+  T* const start = work.start + upper * kStackHeight / 2;
   const SigmoidGate gate = SigmoidGate::of(activation);
 
 #pragma unroll
   for (int place = 0; place < kStackRows / 2; ++place) {
     const int row = first_row + place / 4 * 8 + place % 2;
     const int column = first_column + place / 2 % 2 * 8;
-    const auto* affine = reinterpret_cast<const float4*>(job.affine[by_row ? row : column]);
+    const auto* affine = reinterpret_cast<const float4*>(work.affine[by_row ? row : column]);
     float x[kStackHeight];
 #pragma unroll
     for (int i = 0; i < kStackHeight; i += 2) {
@@ -165,7 +170,7 @@ CKREG_DEVICE void store_stack(const StackSums& sums, const StackJob<T>& job, boo
       x[i] = fmaf(part[i % kStageLayers][place], two.x, two.y);
       x[i + 1] = fmaf(part[i % kStageLayers + 1][place], two.z, two.w);
     }
-    if (activation >= Op::relu) {
+    if (is_activation(activation)) {
 #pragma unroll
       for (float& each : x) each = activation == Op::relu ? relu(each) : gate(each);
     }
@@ -197,7 +202,7 @@ static __global__ void __launch_bounds__(kStackThreads, 1)
   auto& memory = *reinterpret_cast<StackMemory<T, Params::stages>*>(bytes);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   const Problem problem = parameter.view(false, memory.words);
-  Ring<2> job;
+  PipelineState<2> work_state;
   if (threadIdx.x == 2 * kWarpgroup) {
     for (Barrier& barrier : memory.full) barrier.init(1);
     for (Barrier& barrier : memory.empty) barrier.init(8);
@@ -209,14 +214,14 @@ static __global__ void __launch_bounds__(kStackThreads, 1)
   __syncthreads();
 
   if (warp >= 8) {
-    // A loader, a spare warp and two planners.
+    // A producer, a spare warp and two scheduler warps.
     asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
     if (warp == 8) load_stacks(memory, grid, maps, dimensions);
     if (warp < 10) return;
-    for (int64_t index = blockIdx.x; index < grid.count; index += gridDim.x, job.next()) {
-      memory.done[job.slot].wait(job.lap ^ 1);
-      plan_stack(memory.jobs[job.slot], problem, grid.at(index));
-      memory.planned[job.slot].arrive();
+    for (int64_t index = blockIdx.x; index < grid.count(); index += gridDim.x, work_state.next()) {
+      memory.done[work_state.index].wait(work_state.phase ^ 1);
+      plan_stack(memory.work_tiles[work_state.index], problem, grid.at(index));
+      memory.planned[work_state.index].arrive();
     }
     return;
   }
@@ -228,29 +233,30 @@ static __global__ void __launch_bounds__(kStackThreads, 1)
   const Op activation = problem.last_op();
   const int64_t down = problem.group(0).modes(problem.e(), kM).stride[0];
   const int64_t across = problem.group(0).modes(problem.e(), kN).stride[0];
-  Ring<Params::stages> at;
-  Ring<2> step;
-  for (int64_t index = blockIdx.x; index < grid.count; index += gridDim.x, job.next()) {
+  PipelineState<Params::stages> at;
+  PipelineState<2> step;
+  for (int64_t index = blockIdx.x; index < grid.count(); index += gridDim.x, work_state.next()) {
     StackSums sums = {};
     for (int k = 0; k < grid.k; k += kTmaStep, step.next()) {
-      const uint32_t a = shared_address(memory.a[step.slot]) + own_rows;
+      const uint32_t a = shared_address(memory.a[step.index]) + own_rows;
 #pragma unroll
       for (int part = 0; part < kStackParts; ++part, at.next()) {
-        memory.full[at.slot].wait(at.lap);
+        memory.full[at.index].wait(at.phase);
         pin(sums[part]);
         visit_layouts(a_transposed, grid.k - k <= kTmaStep / 2, [&](auto a_layout, auto is_half) {
           start_step<T, kStackRows, a_layout, true, is_half ? 2 : 4>(
-              sums[part], a, shared_address(memory.b[at.slot]));
+              sums[part], a, shared_address(memory.b[at.index]));
           wgmma_wait<0>();
         });
         pin(sums[part]);
-        if (threadIdx.x % 32 == 0) memory.empty[at.slot].arrive();
+        if (threadIdx.x % 32 == 0) memory.empty[at.index].arrive();
       }
     }
-    memory.planned[job.slot].wait(job.lap);
-    store_stack(sums, memory.jobs[job.slot], problem.header->family[0], activation, down, across);
+    memory.planned[work_state.index].wait(work_state.phase);
+    store_stack(sums, memory.work_tiles[work_state.index], problem.header->family[0], activation,
+                down, across);
     __syncwarp();
-    if (threadIdx.x % 32 == 0) memory.done[job.slot].arrive();
+    if (threadIdx.x % 32 == 0) memory.done[work_state.index].arrive();
   }
 }
 
@@ -260,7 +266,7 @@ class StackKernel final : public Kernel {
   explicit StackKernel(const Problem& problem)
       : problem_(problem),
         grid_(problem.group(0)),
-        blocks_(int(lesser<int64_t>(grid_.count, multiprocessors(problem)))) {
+        blocks_(int(lesser<int64_t>(grid_.count(), multiprocessors(problem)))) {
     if (ProblemParameter::table_bytes(problem, problem.tensors()))
       throw std::invalid_argument("this problem has too many modes to be stacked");
     allow_shared_memory(problem, stack_kernel<Params, T>, kBytes);

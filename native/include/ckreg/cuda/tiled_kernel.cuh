@@ -1,9 +1,9 @@
-// The host side that both CUDA cores share: the workspace, its tables and split-K's second pass.
+// The host side of the TMA and gather cores: the workspace, its tables and the split-K reduction.
 #pragma once
 
 #include <new>
 
-#include "ckreg/cuda/second_pass.cuh"
+#include "ckreg/cuda/split_k_reduction.cuh"
 #include "ckreg/kernel.h"
 
 namespace ckreg::cuda {

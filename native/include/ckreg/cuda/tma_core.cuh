@@ -1,26 +1,26 @@
 // Hopper's fast core: a persistent kernel whose warps each keep to one role.
 //
-//   planners  ->  ring of jobs  ->  loaders (TMA)  ->  ring of stages  ->  two consumers (wgmma)
+//   scheduler warps -> work tiles -> producers (TMA) -> stages -> two consumers (wgmma)
 #pragma once
 
 #include <vector>
 
+#include "ckreg/cuda/persistent_scheduler.cuh"
 #include "ckreg/cuda/tiled_kernel.cuh"
-#include "ckreg/cuda/tma_dealer.cuh"
 #include "ckreg/cuda/tma_epilogue.cuh"
-#include "ckreg/cuda/tma_pipeline.cuh"
+#include "ckreg/cuda/tma_mainloop.cuh"
 
 namespace ckreg::cuda {
 
 template <class Shape>
 struct TmaMemory {
   Stage<Shape> stages[Shape::kStages];
-  char staging[2][Storer<Shape>::kStagingBytes];
-  Job<Shape> jobs[Shape::kJobs];
+  char staging[2][TmaEpilogue<Shape>::kStagingBytes];
+  WorkTile<Shape> work_tiles[Shape::kWorkTiles];
   Barrier full[Shape::kStages], empty[Shape::kStages];
-  Barrier placed[Shape::kJobs], folded[Shape::kJobs], done[Shape::kJobs];
+  Barrier placed[Shape::kWorkTiles], folded[Shape::kWorkTiles], done[Shape::kWorkTiles];
   Barrier turn[2];
-  Dealer<Shape::kCluster> dealer;
+  PersistentScheduler<Shape::kCluster> persistent;
   Dimensions dimensions;
   uint32_t acquired;  // a group whose maps the block may use
   static constexpr int kWords = Shape::kTileM < 256 ? ProblemParameter::kWords : 0;  // if they fit
@@ -55,8 +55,8 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
   auto& memory = *reinterpret_cast<TmaMemory<Shape>*>(bytes);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int rank = blockIdx.x % kCluster;
-  Pipeline<Shape> pipeline{memory.stages, memory.full, memory.empty};
-  Ring<Shape::kJobs> at;
+  Mainloop<Shape> mainloop{memory.stages, memory.full, memory.empty};
+  PipelineState<Shape::kWorkTiles> at;
   const Header& header = launch.problem.header;
   const auto view = [&] {
     return launch.problem.view(Shape::kFlat, memory.kWords ? memory.words : nullptr);
@@ -70,12 +70,12 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
   }
   if (threadIdx.x == 0) {
     for (Barrier& barrier : memory.full) barrier.init(2);
-    for (Barrier& barrier : memory.empty) barrier.init((Shape::kInTurns ? 4 : 8) * kCluster);
+    for (Barrier& barrier : memory.empty) barrier.init((Shape::kPingpong ? 4 : 8) * kCluster);
     for (Barrier& barrier : memory.placed) barrier.init(32);
     for (Barrier& barrier : memory.folded) barrier.init(32);
     for (Barrier& barrier : memory.done) barrier.init(8 + 2);
     for (Barrier& barrier : memory.turn) barrier.init(4);
-    memory.dealer.init();
+    memory.persistent.init();
     memory.acquired = ~0u;
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -84,84 +84,85 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
   __syncthreads();
   arrive_at_cluster<kCluster>();
 
-  // In this order the assembler puts the planners first, in the code that a launch prefetches.
+  // In this order the assembler puts the scheduler warps first, in code that a launch prefetches.
   if (warp >= 4) {
     // Consumers.
     if constexpr (Params::blocks == 1)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Shape::kConsumerRegisters));
     wait_for_cluster<kCluster>();
-    const int consumer = warp / 4 - 1, first_box = Shape::kInTurns ? 0 : consumer * Shape::kBlocks;
-    Storer<Shape> storer{memory.staging[consumer], consumer, warp % 4, first_box};
-    uint32_t turn_lap = consumer ^ 1;  // the first consumer starts
+    const int consumer = warp / 4 - 1, first_box = Shape::kPingpong ? 0 : consumer * Shape::kBlocks;
+    TmaEpilogue<Shape> epilogue{memory.staging[consumer], consumer, warp % 4, first_box};
+    uint32_t turn_phase = consumer ^ 1;  // the first consumer starts
     for (;; at.next()) {
-      memory.placed[at.slot].wait(at.lap);
-      const Job<Shape>& job = memory.jobs[at.slot];
-      if (job.steps < 0) break;
-      if (Shape::kInTurns && at.slot % 2 != consumer) {
-        pipeline.at.skip(job.steps);
+      memory.placed[at.index].wait(at.phase);
+      const WorkTile<Shape>& work = memory.work_tiles[at.index];
+      if (work.steps < 0) break;
+      if (Shape::kPingpong && at.index % 2 != consumer) {
+        mainloop.at.skip(work.steps);
       } else {
-        typename Pipeline<Shape>::Sums sums = {};
+        typename Mainloop<Shape>::Sums sums = {};
         const auto pass_turn = [&] {
-          if (Shape::kInTurns && lane == 0) memory.turn[consumer ^ 1].arrive();
+          if (Shape::kPingpong && lane == 0) memory.turn[consumer ^ 1].arrive();
         };
         pin(sums);
-        if (Shape::kInTurns) memory.turn[consumer].wait(turn_lap), turn_lap ^= 1;
-        job.steps ? pipeline.multiply(sums, job, first_box, pass_turn) : pass_turn();
+        if (Shape::kPingpong) memory.turn[consumer].wait(turn_phase), turn_phase ^= 1;
+        work.steps ? mainloop.multiply(sums, work, first_box, pass_turn) : pass_turn();
         pin(sums);
-        memory.folded[at.slot].wait(at.lap);
-        const CUtensorMap* map = source.maps(job.tile) + kE;
-        if (!job.facts.store_width) {
-          launch.partial.data ? storer.store_partial(sums, job, view(), launch.partial)
-                              : storer.store_general(sums, job, view());
+        memory.folded[at.index].wait(at.phase);
+        const CUtensorMap* map = source.maps(work.tile) + kE;
+        if (!work.facts.store_width) {
+          launch.partial.data ? epilogue.store_partial(sums, work, view(), launch.partial)
+                              : epilogue.store_general(sums, work, view());
         } else {
-          storer.store_hot(sums, job, map, header.gate != Gate::none);
+          epilogue.store_hot(sums, work, map, header.gate != Gate::none);
         }
       }
       __syncwarp();
-      if (lane == 0) memory.done[at.slot].arrive();
+      if (lane == 0) memory.done[at.index].arrive();
     }
     wait_for_stores<0>();
   } else {
     if constexpr (Params::blocks == 1)
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Shape::kHelperRegisters));
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Shape::kProducerRegisters));
     if (warp < 2) {
-      // Loaders.
+      // Producers.
       const bool ragged_k = Shape::kRagged && header.ragged_k;
       if (!source.table && elect_one()) prefetch_map(source.only.of + warp);
       wait_for_cluster<kCluster>();
       wait_for_previous_kernel();
       let_next_kernel_start();
       const auto want_next = [&] {
-        if (counter) memory.dealer.want(at.slot % Shape::kPlanners);
+        if (counter) memory.persistent.want(at.index % Shape::kSchedulerWarps);
       };
       const bool elected = elect_one();
-      if (elected) memory.done[at.slot].arrive();  // with the rehearsal
+      if (elected) memory.done[at.index].arrive();  // with the rehearsal
       for (at.next(); elected; at.next()) {
-        memory.placed[at.slot].wait(at.lap);
-        const Job<Shape>& job = memory.jobs[at.slot];
-        if (job.steps < 0) {
-          if (warp == kB) want_next();  // or the other planner would never learn it
+        memory.placed[at.index].wait(at.phase);
+        const WorkTile<Shape>& work = memory.work_tiles[at.index];
+        if (work.steps < 0) {
+          if (warp == kB) want_next();  // or the other scheduler warp would never learn it
           break;
         }
         if (warp == kA) {
-          pipeline.template fill<kA>(job, source.maps(job.tile) + kA, ragged_k, rank, [] {});
+          mainloop.template load<kA>(work, source.maps(work.tile) + kA, ragged_k, rank, [] {});
         } else {
-          pipeline.template fill<kB>(job, source.maps(job.tile) + kB, ragged_k, rank, want_next);
+          mainloop.template load<kB>(work, source.maps(work.tile) + kB, ragged_k, rank, want_next);
         }
-        memory.done[at.slot].arrive();
+        memory.done[at.index].arrive();
       }
     } else {
-      // Planners. They take the block's tiles in turn, since each waits mostly on memory.
+      // Scheduler warps. They take the block's tiles in turn, since each waits mostly on memory.
       const Problem problem = view();
       Scheduler scheduler = launch.scheduler;
       constexpr TileShape kShape = Shape::kShape;
       if (warp == 3) {
-        if (lane == 0) plan_rehearsal(memory.jobs[0], problem);
+        if (lane == 0) plan_rehearsal(memory.work_tiles[0], problem);
         memory.placed[0].arrive(), memory.folded[0].arrive();
       }
       at.skip(warp - 1);
-      for (int round = warp - 2;; round += Shape::kPlanners, at.skip(Shape::kPlanners)) {
-        const int64_t index = memory.dealer.deal(round, counter);
+      for (int round = warp - 2;;
+           round += Shape::kSchedulerWarps, at.skip(Shape::kSchedulerWarps)) {
+        const int64_t index = memory.persistent.fetch_next_work(round, counter);
         Tile whole;
         if (!locate_work<kTmaStep>(scheduler, problem, kShape, index, whole)) break;
         const Tile tile = whole.part(0, Shape::kTileM, rank * Shape::kTileN, Shape::kTileN);
@@ -170,20 +171,20 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
             source.table ? source.table[tile.group].facts : source.only.facts;
         if (source.table) acquire_maps(source.maps(tile), uint32_t(tile.group), memory.acquired);
 
-        Job<Shape>& job = memory.jobs[at.slot];
-        memory.done[at.slot].wait(at.lap ^ 1);
-        place_boxes(job, tile, facts, header, memory.dimensions);
+        WorkTile<Shape>& work = memory.work_tiles[at.index];
+        memory.done[at.index].wait(at.phase ^ 1);
+        place_boxes(work, tile, facts, header, memory.dimensions);
         if (lane == 0) {
-          job.tile = tile, job.facts = facts, job.skipped = 0;
-          job.steps = int(tile.k_end - tile.k_begin + kTmaStep - 1) / kTmaStep;
+          work.tile = tile, work.facts = facts, work.skipped = 0;
+          work.steps = int(tile.k_end - tile.k_begin + kTmaStep - 1) / kTmaStep;
         }
-        memory.placed[at.slot].arrive();
-        job.epilogue.fold(problem, tile, Shape::kWeightScale, facts.store_width);
-        memory.folded[at.slot].arrive();
+        memory.placed[at.index].arrive();
+        work.epilogue.fold(problem, tile, Shape::kWeightScale, facts.store_width);
+        memory.folded[at.index].arrive();
       }
-      memory.done[at.slot].wait(at.lap ^ 1);
-      if (lane == 0) memory.jobs[at.slot].steps = -1;
-      memory.placed[at.slot].arrive();
+      memory.done[at.index].wait(at.phase ^ 1);
+      if (lane == 0) memory.work_tiles[at.index].steps = -1;
+      memory.placed[at.index].arrive();
       wait_for_cluster<kCluster>();  // only now, since they signal a block only once it has asked
     }
   }

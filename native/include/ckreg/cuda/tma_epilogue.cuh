@@ -2,12 +2,12 @@
 #pragma once
 
 #include "ckreg/cuda/epilogue.cuh"
-#include "ckreg/cuda/tma_job.cuh"
+#include "ckreg/cuda/tma_work_tile.cuh"
 
 namespace ckreg::cuda {
 
 template <class Shape>
-struct Storer {
+struct TmaEpilogue {
   using T = typename Shape::Element;
   using Sums = float[Shape::kBlocks][Shape::kTileM / 2];
   // int8 weights leave room to stage a whole tile, which then needs no barrier for each box.
@@ -24,32 +24,34 @@ struct Storer {
 
   int buffer = 0;
 
-  CKREG_DEVICE void store_hot(const Sums& sums, const Job<Shape>& job, const CUtensorMap* map,
+  CKREG_DEVICE void store_hot(const Sums& sums, const WorkTile<Shape>& work, const CUtensorMap* map,
                               bool gated) {
-    const Op activation = Op(job.epilogue.activation);
+    const Op activation = Op(work.epilogue.activation);
     if (Shape::kRagged && gated) {
-      store_boxes<Curve::gate>(sums, job, map);
+      store_boxes<Curve::gate>(sums, work, map);
     } else if (!Shape::kSharesMultiprocessor && activation == Op::fast_gelu) {
-      store_boxes<Curve::gelu>(sums, job, map);
-    } else if (activation > Op::relu) {
-      store_boxes<Curve::sigmoid>(sums, job, map);
+      store_boxes<Curve::gelu>(sums, work, map);
+    } else if (is_sigmoid(activation)) {
+      store_boxes<Curve::sigmoid>(sums, work, map);
+    } else if (activation == Op::add || activation == Op::relu) {
+      store_boxes<Curve::none>(sums, work, map);
     } else {
-      store_boxes<Curve::none>(sums, job, map);
+      __builtin_unreachable();  // see folds_into_columns
     }
   }
 
   // Under split-K. Each eight lanes fill a sector, so the sums need not change order.
-  CKREG_DEVICE void store_partial(const Sums& sums, const Job<Shape>& job, const Problem& problem,
-                                  const PartialSums& partial) const {
-    const int rows = job.tile.zero ? 0 : job.tile.rows, lane = threadIdx.x % 32;
-    const int64_t pitch = Columns(problem.group(job.tile.group)).count();
+  CKREG_DEVICE void store_partial(const Sums& sums, const WorkTile<Shape>& work,
+                                  const Problem& problem, const PartialSums& partial) const {
+    const int rows = work.tile.zero ? 0 : work.tile.rows, lane = threadIdx.x % 32;
+    const int64_t pitch = Columns(problem.group(work.tile.group)).count();
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
       const int column = (first_box + block) * kBoxRows + warp * 16 + lane / 4;
-      const float scale[2] = {job.epilogue.scale[column], job.epilogue.scale[column + 8]};
-      const int left[2] = {column < job.tile.columns ? rows - lane % 4 * 2 : 0,
-                           column + 8 < job.tile.columns ? rows - lane % 4 * 2 : 0};
-      float* place = partial.of<float>(job.tile, pitch) + lane % 4 * 2 * pitch + column;
+      const float scale[2] = {work.epilogue.scale[column], work.epilogue.scale[column + 8]};
+      const int left[2] = {column < work.tile.columns ? rows - lane % 4 * 2 : 0,
+                           column + 8 < work.tile.columns ? rows - lane % 4 * 2 : 0};
+      float* place = partial.of<float>(work.tile, pitch) + lane % 4 * 2 * pitch + column;
 #pragma unroll
       for (int row = 0; row < Shape::kTileM; row += 8, place += 8 * pitch) {
         if (row % kPieceRows == 0 && row >= rows) break;
@@ -62,16 +64,17 @@ struct Storer {
   }
 
   // Any other epilogue. The loop stays rolled, so that the kernel holds one copy of store_tile.
-  CKREG_DEVICE void store_general(const Sums& sums, const Job<Shape>& job, const Problem& problem) {
+  CKREG_DEVICE void store_general(const Sums& sums, const WorkTile<Shape>& work,
+                                  const Problem& problem) {
     float* buffer = reinterpret_cast<float*>(staging);
     wait_for_stores<0>();
 #pragma unroll 1
     for (int piece = 0; piece < Shape::kBlocks * kDown; ++piece) {
       const int first_column = (first_box + piece / kDown) * kBoxRows;
       const Tile tile =
-          job.tile.part(piece % kDown * kPieceRows, kPieceRows, first_column, kBoxRows);
+          work.tile.part(piece % kDown * kPieceRows, kPieceRows, first_column, kBoxRows);
       if (tile.rows <= 0 || tile.columns <= 0) continue;
-      const float* scales = job.epilogue.scale + first_column + warp * 16 + threadIdx.x % 32 / 4;
+      const float* scales = work.epilogue.scale + first_column + warp * 16 + threadIdx.x % 32 / 4;
       const float scale[2] = {scales[0], scales[8]};
       sync_warpgroup(consumer);
       visit_constant<0, Shape::kBlocks * kDown>(piece, [&](auto known) {
@@ -94,13 +97,14 @@ struct Storer {
   // engine stores it while the warps go on. A gate's loops stay rolled, as do those of a kernel
   // for a few rows, to keep the code short.
   template <Curve kCurve>
-  CKREG_DEVICE void store_boxes(const Sums& sums, const Job<Shape>& job, const CUtensorMap* map) {
+  CKREG_DEVICE void store_boxes(const Sums& sums, const WorkTile<Shape>& work,
+                                const CUtensorMap* map) {
     constexpr bool kActivated = kCurve != Curve::none, kGated = kCurve == Curve::gate;
     constexpr bool kRolled = kActivated && (kGated || Shape::kSharesMultiprocessor);
     constexpr float kFactor = kCurve == Curve::gelu ? ScaledGelu::kFactor : 1;
-    const int lane = threadIdx.x % 32, rows = job.tile.rows, columns = job.tile.columns;
-    const uint32_t skipped = job.skipped;
-    const Op activation = Op(job.epilogue.activation);
+    const int lane = threadIdx.x % 32, rows = work.tile.rows, columns = work.tile.columns;
+    const uint32_t skipped = work.skipped;
+    const Op activation = Op(work.epilogue.activation);
     const SigmoidGate gate = SigmoidGate::of(activation);
     const float floor = activation == Op::relu ? 0 : -INFINITY;
     const uint32_t least = pack<T>(floor, floor);
@@ -109,7 +113,7 @@ struct Storer {
     constexpr int kRowsAtOnce = kGated ? 32 : 16;
     const int chunks = (kGated         ? kBoxRows / 2
                         : Shape::kFlat ? kBoxRows
-                                       : job.facts.store_width) /
+                                       : work.facts.store_width) /
                        8;
     const int chunk = kGated ? warp : 2 * warp + lane / 8 % 2,
               line = kGated ? lane : lane / 16 * 8 + lane % 8;
@@ -122,10 +126,10 @@ struct Storer {
     for (int block = 0; block < Shape::kBlocks; ++block) {
       const int box = first_box + block, column = box * kBoxRows + warp * 16 + lane / 4;
       if (box * kBoxRows >= columns) break;
-      const float scale[2] = {job.epilogue.scale[column] * kFactor,
-                              job.epilogue.scale[column + 8] * kFactor};
-      const float bias[2] = {job.epilogue.bias[column] * kFactor,
-                             job.epilogue.bias[column + 8] * kFactor};
+      const float scale[2] = {work.epilogue.scale[column] * kFactor,
+                              work.epilogue.scale[column + 8] * kFactor};
+      const float bias[2] = {work.epilogue.bias[column] * kFactor,
+                             work.epilogue.bias[column + 8] * kFactor};
       const bool stores =
           Shape::kFlat ? warp == 0 : warp * chunks * 8 < lesser(kBoxRows, columns - box * kBoxRows);
 #pragma unroll(kRolled ? 1 : kDown)
@@ -172,9 +176,9 @@ struct Storer {
         // A warp stores a box of a whole tile, or else a piece of one box.
         const int down = kWhole ? warp : piece / 2;
         if (!skipped && (kWhole ? warp * Shape::kARows < rows : stores) && elect_one()) {
-          Corner corner = job.e_columns[box * Shape::kEPieces + (Shape::kFlat ? 0 : warp)];
+          Corner corner = work.e_columns[box * Shape::kEPieces + (Shape::kFlat ? 0 : warp)];
 #pragma unroll
-          for (int i = 1; i < 5; ++i) corner.at[i] += job.e_rows[down].at[i];
+          for (int i = 1; i < 5; ++i) corner.at[i] += work.e_rows[down].at[i];
           store_box(staging + (kWhole ? warp * Shape::kABoxBytes : buffer + warp * piece_bytes),
                     map, corner);
         }

@@ -1,4 +1,4 @@
-// What the TMA core's planners work out for a tile, so that no other warp waits on a table.
+// What the TMA core's scheduler warps work out for a tile, so that no other warp waits on a table.
 #pragma once
 
 #include "ckreg/cuda/barrier.cuh"
@@ -14,16 +14,16 @@ template <class Params, class T, class Scheduler>
 struct TmaShape {
   using Element = T;
   static constexpr bool kFlat = Scheduler::kFlat, kRagged = Scheduler::kRagged;
-  // Consumers either share each tile by its columns, or take whole tiles in turn, so that one's
-  // epilogue runs under the other's arithmetic.
-  static constexpr bool kInTurns = Params::consumers == "alternate";
+  // Cooperative consumers share each tile by its columns. Pingpong ones take whole tiles in turn,
+  // so that one's epilogue runs under the other's mainloop.
+  static constexpr bool kPingpong = Params::consumers == "alternate";
   static constexpr bool kInt8 = Params::b_type == "int8";
   // The sums fall short by this factor. See widen_pair.
   static constexpr float kWeightScale = kInt8 && std::is_same_v<T, BFloat> ? 64 : 1;
   static constexpr int kTileM = Params::tile_m, kTileN = Params::tile_n;
   static constexpr int kStages = Params::stages, kCluster = Params::cluster;
-  static constexpr int kBlocks = kTileN / kBoxRows / (kInTurns ? 1 : 2);  // for each consumer
-  static constexpr int kARows = lesser(kTileM, kBoxRows);                 // in a box
+  static constexpr int kBlocks = kTileN / kBoxRows / (kPingpong ? 1 : 2);  // for each consumer
+  static constexpr int kARows = lesser(kTileM, kBoxRows);                  // in a box
   static constexpr int kABoxes = (kTileM + kARows - 1) / kARows, kBBoxes = kTileN / kBoxRows;
   // Only a flat problem's boxes can be clipped, so any other's tiles are whole boxes.
   static constexpr int kGranule = kFlat ? kWidthGranule : kARows;
@@ -32,20 +32,20 @@ struct TmaShape {
   static constexpr int kABoxBytes = kARows * kLineBytes, kBBoxBytes = kBoxBytes / (kInt8 ? 2 : 1);
 
   static constexpr bool kSharesMultiprocessor = Params::blocks > 1;
-  static constexpr int kJobs = kInTurns ? 6 : 2, kPlanners = 2;
-  // A multiprocessor has 504 registers for each thread of a helper and two consumer warpgroups.
+  static constexpr int kWorkTiles = kPingpong ? 6 : 2, kSchedulerWarps = 2;
+  // A multiprocessor has 504 registers for each thread of a producer and two consumer warpgroups.
   static constexpr int kSums = kBlocks * kTileM / 2;
   // The panel core leaves 128 of them to a block that packs, by asking as if for a fourth
   // warpgroup.
   static constexpr bool kBesidePacker = Params::core == "panels";
   static constexpr int kBoundThreads = kTmaThreads + kBesidePacker * kWarpgroup;
   static constexpr int kConsumerRegisters = kBesidePacker ? 152 : kSums <= 128 ? 200 : 224;
-  static constexpr int kHelperRegisters = (kBesidePacker ? 384 : 504) - 2 * kConsumerRegisters;
+  static constexpr int kProducerRegisters = (kBesidePacker ? 384 : 504) - 2 * kConsumerRegisters;
   static_assert(kTileM % kGranule == 0 && kTileM <= 256 && kBlocks >= 1);
 };
 
 template <class Shape>
-struct Job {
+struct WorkTile {
   Tile tile;
 
   int steps;         // negative once the tiles have run out
@@ -58,19 +58,20 @@ struct Job {
   FoldedEpilogue<Shape::kTileN> epilogue;  // ready later than the rest
 };
 
-// A block's first job has no steps and stores nothing. It takes the idle consumers through the
-// epilogue, so that its code is cached before the loads fill the memory's queues. Neighbouring
+// A block's first work tile has no steps and stores nothing. It takes the idle consumers through
+// the epilogue, so that its code is cached before the loads fill the memory's queues. Neighbouring
 // multiprocessors share that cache, so a few blocks do for all, each with a box of its own.
 template <class Shape>
-CKREG_DEVICE void plan_rehearsal(Job<Shape>& job, const Problem& problem) {
+CKREG_DEVICE void plan_rehearsal(WorkTile<Shape>& work, const Problem& problem) {
   constexpr int kSpacing = 16;
   const bool split = problem.header->k_batch > 1;
   const bool takes_part = !Shape::kBesidePacker && blockIdx.x % kSpacing < 2;
-  job.tile = {.rows = Shape::kTileM, .columns = takes_part && !split ? Shape::kTileN : 0};
-  job.steps = 0;
-  job.skipped = ~(1u << blockIdx.x / kSpacing % (Shape::kBlocks * Shape::kABoxes));
-  job.facts = {.store_width = uint8_t(split ? 0 : kBoxRows)};
-  job.epilogue.activation = uint8_t(takes_part ? problem.last_op() : Op::add);
+  work.tile = {.rows = Shape::kTileM, .columns = takes_part && !split ? Shape::kTileN : 0};
+  work.steps = 0;
+  work.skipped = ~(1u << blockIdx.x / kSpacing % (Shape::kBlocks * Shape::kABoxes));
+  work.facts = {.store_width = uint8_t(split ? 0 : kBoxRows)};
+  const Op last = takes_part ? problem.last_op() : Op::add;
+  work.epilogue.activation = uint8_t(is_cheap(last) ? last : Op::add);
 }
 
 CKREG_DEVICE Corner corner_at(const Dimension (&dimensions)[5], uint32_t batch, uint32_t row,
@@ -91,7 +92,7 @@ CKREG_DEVICE Corner corner_at(const Dimension (&dimensions)[5], uint32_t batch, 
 
 // A lane for each box, by the dimensions that tma_maps.h gives.
 template <class Shape>
-CKREG_DEVICE void place_boxes(Job<Shape>& job, const Tile& tile, GroupMaps::Facts facts,
+CKREG_DEVICE void place_boxes(WorkTile<Shape>& work, const Tile& tile, GroupMaps::Facts facts,
                               const Header& header, const Dimensions& dimensions) {
   constexpr int kRows = Shape::kARows, kABoxes = Shape::kABoxes, kBBoxes = Shape::kBBoxes;
   const int lane = threadIdx.x % 32, m = int(tile.m), n = int(tile.n), batch = int(tile.batch);
@@ -100,16 +101,16 @@ CKREG_DEVICE void place_boxes(Job<Shape>& job, const Tile& tile, GroupMaps::Fact
     const int column = n + lane * kBoxRows, expert = facts.batched ? batch : 0;
     const bool gated = Shape::kRagged && header.gate != Gate::none;
     if (lane < kABoxes) {
-      job.e_rows[lane] = {0, kRows - rows, row + rows, 0,
-                          Shape::kRagged && header.ragged_k ? batch : 0};
-      job.a[lane] = facts.transposed[kA] ? Corner{row, 0, 0, 0, 0}
-                                         : Corner{0, kRows - rows, row + rows, 0, 0};
+      work.e_rows[lane] = {0, kRows - rows, row + rows, 0,
+                           Shape::kRagged && header.ragged_k ? batch : 0};
+      work.a[lane] = facts.transposed[kA] ? Corner{row, 0, 0, 0, 0}
+                                          : Corner{0, kRows - rows, row + rows, 0, 0};
     }
     if (lane < kBBoxes) {
-      job.e_columns[lane] = {column >> gated, 0, 0, 0, 0};
-      job.b[lane] = facts.transposed[kB] ? Corner{column, 0, 0, 0, expert}
-                    : gated              ? Corner{0, 0, 0, column / 16, expert}
-                                         : Corner{0, column, 0, 0, expert};
+      work.e_columns[lane] = {column >> gated, 0, 0, 0, 0};
+      work.b[lane] = facts.transposed[kB] ? Corner{column, 0, 0, 0, expert}
+                     : gated              ? Corner{0, 0, 0, column / 16, expert}
+                                          : Corner{0, column, 0, 0, expert};
     }
   } else {
     const int b = lane - kABoxes, e_row = b - kBBoxes, e_column = e_row - kABoxes;
@@ -122,10 +123,10 @@ CKREG_DEVICE void place_boxes(Job<Shape>& job, const Tile& tile, GroupMaps::Fact
                                     tensor == kB   ? n + b * kBoxRows
                                     : e_column < 0 ? 0
                                                    : n + piece);
-    *(b < 0          ? job.a + lane
-      : e_row < 0    ? job.b + b
-      : e_column < 0 ? job.e_rows + e_row
-                     : job.e_columns + e_column) = corner;
+    *(b < 0          ? work.a + lane
+      : e_row < 0    ? work.b + b
+      : e_column < 0 ? work.e_rows + e_row
+                     : work.e_columns + e_column) = corner;
   }
 }
 

@@ -1,11 +1,12 @@
 // Which tile each cluster of the TMA core takes next.
 //
-// Short tiles are dealt back and forth, which evens out a list that has the longest first. Long
-// ones are claimed from a counter as the clusters come free. Besides evening out the ends, that
-// starts tiles with an operand in common together, so that L2 serves all but the first.
+// Short tiles are scheduled statically, back and forth, which evens out a list that has the longest
+// first. Long ones are scheduled dynamically: claimed from a counter as the clusters come free.
+// Besides evening out the ends, that starts tiles with an operand in common together, so that L2
+// serves all but the first.
 #pragma once
 
-#include "ckreg/cuda/tma_job.cuh"
+#include "ckreg/cuda/tma_work_tile.cuh"
 
 namespace ckreg::cuda {
 
@@ -27,9 +28,9 @@ static __global__ void clear_counter(Counter* counter) {
   *counter = 0;
 }
 
-// It lives in shared memory. Two planners take a cluster's tiles in turn.
+// It lives in shared memory. Two scheduler warps take a cluster's tiles in turn.
 template <int kCluster>
-struct Dealer {
+struct PersistentScheduler {
   Barrier wanted[2], claimed[2];
   int64_t claims[2];
 
@@ -38,28 +39,27 @@ struct Dealer {
     for (Barrier& barrier : claimed) barrier.init(1);
   }
 
-  // A loader of each block calls this once for each tile, as it nears the end of it.
-  CKREG_DEVICE void want(int planner) {
-    kCluster > 1 ? wanted[planner].arrive_in_block(0) : wanted[planner].arrive();
+  // A producer of each block calls this once for each tile, as it nears the end of it.
+  CKREG_DEVICE void want(int warp) {
+    kCluster > 1 ? wanted[warp].arrive_in_block(0) : wanted[warp].arrive();
   }
 
   // The cluster's tile of a round. A whole warp calls this.
-  CKREG_DEVICE int64_t deal(int round, Counter* counter) {
-    const int clusters = gridDim.x / kCluster, own = blockIdx.x / kCluster, planner = round % 2;
+  CKREG_DEVICE int64_t fetch_next_work(int round, Counter* counter) {
+    const int clusters = gridDim.x / kCluster, own = blockIdx.x / kCluster, warp = round % 2;
     if (!counter || round == 0)
-      return int64_t(round) * clusters + (planner ? clusters - 1 - own : own);
-    const uint32_t lap = (round - 1) / 2 % 2;
+      return int64_t(round) * clusters + (warp ? clusters - 1 - own : own);
+    const uint32_t phase = (round - 1) / 2 % 2;
     int64_t index = 0;
     if (threadIdx.x % 32 == 0 && blockIdx.x % kCluster == 0) {
-      wanted[planner].wait(lap);
+      wanted[warp].wait(phase);
       wait_for_previous_kernel();
       index = clusters + atomicAdd(counter, 1);
-      for (int rank = 1; rank < kCluster; ++rank)
-        claimed[planner].send(rank, claims[planner], index);
+      for (int rank = 1; rank < kCluster; ++rank) claimed[warp].send(rank, claims[warp], index);
     } else if (threadIdx.x % 32 == 0) {
-      claimed[planner].arrive_expecting(sizeof(index));
-      claimed[planner].wait(lap);
-      index = claims[planner];
+      claimed[warp].arrive_expecting(sizeof(index));
+      claimed[warp].wait(phase);
+      index = claims[warp];
     }
     return __shfl_sync(kWholeWarp, index, 0);
   }

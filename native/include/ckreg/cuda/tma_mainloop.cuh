@@ -1,9 +1,9 @@
-// The TMA core's ring of stages: a thread for each operand fills it, and the consumers multiply
-// what it holds.
+// The TMA core's mainloop: a producer thread for each operand fills a ring of stages, and the
+// consumers multiply what it holds.
 #pragma once
 
 #include "ckreg/cuda/int8_weights.cuh"
-#include "ckreg/cuda/tma_job.cuh"
+#include "ckreg/cuda/tma_work_tile.cuh"
 
 namespace ckreg::cuda {
 
@@ -14,42 +14,42 @@ struct Stage {
 };
 
 template <class Shape>
-struct Pipeline {
+struct Mainloop {
   using T = typename Shape::Element;
   using Sums = float[Shape::kBlocks][Shape::kTileM / 2];
 
   Stage<Shape>* stages;
   Barrier *full, *empty;
 
-  Ring<Shape::kStages> at;
+  PipelineState<Shape::kStages> at;
 
   // The blocks of a cluster have the same rows, so each fetches its share of A for all of them.
-  // `nearly_done` is called once, early enough for the next job to be planned in time.
+  // `nearly_done` is called once, early enough for the next tile to be located in time.
   template <Side kSide, class NearlyDone>
-  CKREG_DEVICE void fill(const Job<Shape>& job, const CUtensorMap* map, bool ragged_k, int rank,
-                         NearlyDone nearly_done) {
+  CKREG_DEVICE void load(const WorkTile<Shape>& work, const CUtensorMap* map, bool ragged_k,
+                         int rank, NearlyDone nearly_done) {
     constexpr int kBoxes = kSide == kA ? Shape::kABoxes : Shape::kBBoxes;
     constexpr int kRows = kSide == kA ? Shape::kARows : kBoxRows,
                   kSharers = kSide == kA ? Shape::kCluster : 1;
     constexpr int kBytes = kSide == kA ? Shape::kABoxBytes : Shape::kBBoxBytes;
     constexpr int kOwn = (kBoxes + kSharers - 1) / kSharers;
     const int boxes =
-        ((kSide == kA ? job.tile.rows : greater(job.tile.columns, 0)) + kRows - 1) / kRows;
-    const int first = kSharers > 1 ? rank : 0, k_end = int(job.tile.k_end);
-    const bool transposed = job.facts.transposed[kSide];
+        ((kSide == kA ? work.tile.rows : greater(work.tile.columns, 0)) + kRows - 1) / kRows;
+    const int first = kSharers > 1 ? rank : 0, k_end = int(work.tile.k_end);
+    const bool transposed = work.facts.transposed[kSide];
     Corner corners[kOwn];
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      corners[i] = (kSide == kA ? job.a : job.b)[lesser(first + i * kSharers, kBoxes - 1)];
+      corners[i] = (kSide == kA ? work.a : work.b)[lesser(first + i * kSharers, kBoxes - 1)];
       if (Shape::kFlat && kSide == kA)
         corners[i].at[3] = corners[i].at[4] = 0;  // constants are free
     }
     constexpr int kLead = 8;  // steps
-    int until_signal = job.steps - kLead;
+    int until_signal = work.steps - kLead;
     if (until_signal <= 0) nearly_done();
 
 #pragma unroll 1
-    for (int k = int(job.tile.k_begin); k < k_end; k += kTmaStep, at.next()) {
+    for (int k = int(work.tile.k_begin); k < k_end; k += kTmaStep, at.next()) {
       const int depth = lesser(kTmaStep, k_end - k);
       const int moves[3] = {transposed ? 0 : k,
                             ragged_k     ? kTmaStep - depth
@@ -57,47 +57,48 @@ struct Pipeline {
                                          : 0,
                             ragged_k ? k + depth : 0};
       char* const destination =
-          (kSide == kA ? stages[at.slot].a[0] : stages[at.slot].b[0]) + first * kBytes;
-      empty[at.slot].wait(at.lap ^ 1);
-      full[at.slot].arrive_expecting(boxes * kBytes);
+          (kSide == kA ? stages[at.index].a[0] : stages[at.index].b[0]) + first * kBytes;
+      empty[at.index].wait(at.phase ^ 1);
+      full[at.index].arrive_expecting(boxes * kBytes);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         if (first + i * kSharers >= boxes) break;
         Corner corner = corners[i];
 #pragma unroll
         for (int place = 0; place < 3; ++place) corner.at[place] += moves[place];
-        load_box<kSharers>(destination + i * kSharers * kBytes, map, corner, full[at.slot]);
+        load_box<kSharers>(destination + i * kSharers * kBytes, map, corner, full[at.index]);
       }
       if (--until_signal == 0) nearly_done();
     }
   }
 
-  // Adds a job's products to the sums, with the narrowest instruction that covers its rows.
+  // Adds a tile's products to the sums, with the narrowest instruction that covers its rows.
   // `issued` is called once the tensor cores have all of their work.
   template <class Issued>
-  CKREG_DEVICE void multiply(Sums& sums, const Job<Shape>& job, int first_box, Issued issued) {
+  CKREG_DEVICE void multiply(Sums& sums, const WorkTile<Shape>& work, int first_box,
+                             Issued issued) {
     // A transposed tile needs whole boxes of 64 rows, and int8 weights need an A that is not.
     const bool a_transposed =
-        Shape::kARows == kBoxRows && !Shape::kInt8 && job.facts.transposed[kA];
-    visit_layouts(a_transposed, job.facts.transposed[kB], [&](auto a_layout, auto b_layout) {
+        Shape::kARows == kBoxRows && !Shape::kInt8 && work.facts.transposed[kA];
+    visit_layouts(a_transposed, work.facts.transposed[kB], [&](auto a_layout, auto b_layout) {
       // Each width is a loop of its own, so only the usual layouts get the finest.
       constexpr int kUnit = Shape::kFlat && !a_layout && !b_layout ? kLeastWidth : Shape::kGranule;
-      visit_constant<0, Shape::kTileM / kUnit>((job.tile.rows - 1) / kUnit, [&](auto units) {
+      visit_constant<0, Shape::kTileM / kUnit>((work.tile.rows - 1) / kUnit, [&](auto units) {
         constexpr int kWidth = (units + 1) * kUnit;
         if constexpr (Shape::kInt8) {
-          multiply_int8<kWidth, b_layout>(sums, job.steps, first_box, issued);
+          multiply_int8<kWidth, b_layout>(sums, work.steps, first_box, issued);
         } else {
-          multiply_same<kWidth, a_layout, b_layout>(sums, job.steps, first_box, issued);
+          multiply_same<kWidth, a_layout, b_layout>(sums, work.steps, first_box, issued);
         }
       });
     });
   }
 
  private:
-  CKREG_DEVICE void release(int slot) {
+  CKREG_DEVICE void release(int held) {
     const int lane = threadIdx.x % 32;
     if (lane < Shape::kCluster)
-      Shape::kCluster > 1 ? empty[slot].arrive_in_block(lane) : empty[slot].arrive();
+      Shape::kCluster > 1 ? empty[held].arrive_in_block(lane) : empty[held].arrive();
   }
 
   template <int kWidth, bool kATransposed, bool kBTransposed, class Issued>
@@ -105,13 +106,13 @@ struct Pipeline {
     int previous = -1;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.next()) {
-      const Stage<Shape>& stage = stages[at.slot];
-      full[at.slot].wait(at.lap);
+      const Stage<Shape>& stage = stages[at.index];
+      full[at.index].wait(at.phase);
       start_step<T, kWidth, kATransposed, kBTransposed>(sums, shared_address(stage.a),
                                                         shared_address(stage.b[first_box]));
       wgmma_wait<1>();
       if (previous >= 0) release(previous);
-      previous = at.slot;
+      previous = at.index;
     }
     issued();
     wgmma_wait<0>();
@@ -129,18 +130,18 @@ struct Pipeline {
     const auto load = [&](int slice) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        loaded[block].load(stages[at.slot].b[first_box + block], own, slice % 4);
+        loaded[block].load(stages[at.index].b[first_box + block], own, slice % 4);
     };
     const auto widen = [&](int slice) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
         loaded[block].template widen<T>(fragments[slice % kCopies][block]);
     };
-    full[at.slot].wait(at.lap);
+    full[at.index].wait(at.phase);
     load(0), widen(0), load(1);
 #pragma unroll 1
     do {
-      const int slot = at.slot;
+      const int held = at.index;
       const bool more = --steps;
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
@@ -148,19 +149,19 @@ struct Pipeline {
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block)
           Wgmma<kWidth>::template add<T, false>(
-              sums[block], describe<false>(shared_address(stages[slot].a), slice),
+              sums[block], describe<false>(shared_address(stages[held].a), slice),
               fragments[slice % kCopies][block]);
         wgmma_commit();
         if (slice == 2) {
           at.next();
-          if (more) full[at.slot].wait(at.lap);  // otherwise what is loaded goes unused
+          if (more) full[at.index].wait(at.phase);  // otherwise what is loaded goes unused
         }
         if (slice + 1 >= kCopies) wgmma_wait<kCopies - 1>();
         widen(slice + 1), load(slice + 2);
       }
       if (!more) issued();
       wgmma_wait<0>();
-      release(slot);
+      release(held);
     } while (steps);
   }
 };

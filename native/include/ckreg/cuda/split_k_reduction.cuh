@@ -1,4 +1,4 @@
-// Split-K's second pass adds the splits in order, so the bits never vary, and applies the epilogue
+// The split-K reduction adds the splits in order, so the bits never vary, and applies the epilogue
 // once.
 #pragma once
 

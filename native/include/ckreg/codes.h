@@ -1,0 +1,69 @@
+// Made by native/write_codes.py from the tables in ckreg/cores/_codes.py. Edit those.
+#pragma once
+
+#include <cstdint>
+
+#include "ckreg/inline.h"
+
+// clang-format off
+namespace ckreg {
+
+enum class DType : int64_t {
+  f16 = 0,
+  bf16 = 1,
+  f32 = 2,
+  f64 = 3,
+  i8 = 4,
+  i32 = 5,
+  i64 = 6,
+};
+CKREG_INLINE constexpr bool is_named(DType x) {
+  return x == DType::f16 || x == DType::bf16 || x == DType::f32 || x == DType::f64 || x == DType::i8 || x == DType::i32 || x == DType::i64;
+}
+CKREG_INLINE constexpr bool is_half(DType x) {
+  return x == DType::f16 || x == DType::bf16;
+}
+CKREG_INLINE constexpr bool is_floating(DType x) {
+  return x == DType::f16 || x == DType::bf16 || x == DType::f32 || x == DType::f64;
+}
+CKREG_INLINE constexpr bool is_integer(DType x) {
+  return x == DType::i8 || x == DType::i32 || x == DType::i64;
+}
+CKREG_INLINE constexpr int size_of(DType x) {
+  return 0x8418422u >> 4 * int(x) & 15;
+}
+
+enum class Op : int64_t {
+  add = 0,
+  multiply = 1,
+  bilinear = 2,
+  scale = 3,
+  relu = 4,
+  silu = 5,
+  gelu = 6,
+  fast_gelu = 7,
+};
+CKREG_INLINE constexpr bool is_named(Op x) {
+  return x == Op::add || x == Op::multiply || x == Op::bilinear || x == Op::scale || x == Op::relu || x == Op::silu || x == Op::gelu || x == Op::fast_gelu;
+}
+CKREG_INLINE constexpr bool reads_tensor(Op x) {
+  return x == Op::add || x == Op::multiply || x == Op::bilinear;
+}
+CKREG_INLINE constexpr bool is_affine(Op x) {
+  return x == Op::add || x == Op::multiply || x == Op::bilinear || x == Op::scale;
+}
+CKREG_INLINE constexpr bool is_activation(Op x) {
+  return x == Op::relu || x == Op::silu || x == Op::gelu || x == Op::fast_gelu;
+}
+
+enum class Gate : int64_t {
+  none = 0,
+  halves = 1,
+  interleaved = 2,
+};
+CKREG_INLINE constexpr bool is_named(Gate x) {
+  return x == Gate::none || x == Gate::halves || x == Gate::interleaved;
+}
+
+}  // namespace ckreg
+// clang-format on
