@@ -114,6 +114,12 @@ MISTAKES = [
     (CONTRACTION + "epilogue: add\nds: [on]", "quote text such as 'on'"),
     (GROUPED + "\x1b[0m", "line 7: remove the control character U+001B"),
     ('{"a": 1,\r\n"b": "\\ud83d"}', 'line 2: "\\ud83d" escapes half of a character'),
+    ('{"a": 1,\r"b": "\\ud83d"}', 'line 2: "\\ud83d" escapes half of a'),
+    (GROUPED + "# 😀\nds: *bias", "line 8: *bias names no anchor"),
+    (GROUPED + "x: &a 1\ny: &a 2", "line 8: &a is repeated"),
+    (GROUPED + "storage: {<<: 1}", "line 7: << must name a mapping"),
+    (GROUPED + "x: {{a}}", "line 7: a field's name must be text"),
+    (GROUPED + "x: !!map {}", "line 7: YAML tags are not"),
     ("", "the file is empty"),
     ("- 1", "no fields found"),
 ]
@@ -142,6 +148,10 @@ PAST_A_LIMIT = {
     "depth_by_alias": (f"x: &x {'[' * 20}{']' * 20}\ny: {'[' * 20}*x{']' * 20}", "nested deeper"),
     "aliases": (tenfold("[@]"), "expands past the limit of 1,000,000 values"),
     "merges": (tenfold("{<<: [@]}"), "expands past the limit of 1,000,000 values"),
+    "many_merges": (
+        f"x: &x {dict.fromkeys(range(20_000), 1)}\ny: [{'{<<: *x}, ' * 20_000}]",
+        "expands past the limit of 1,000,000 values",
+    ),
     "cycle": ("x: &x [*x]", r"\*x names no anchor"),
     "long_aliases": (f"x: &x {'a' * 2**20}\ny: [{'*x, ' * 16}]", "limit of 16,777,216 characters"),
     "tags": ("".join(f"%TAG !t{i}! x\n" for i in range(200_000)) + "---", "tags are not allowed"),

@@ -4,9 +4,10 @@ A plugin's build and ckreg, where this file is `_reader`, must read a catalog al
 run without ckreg, so nothing of it is imported.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 import yaml
@@ -16,18 +17,19 @@ MOST_DEPTH = 32
 MOST_VALUES = 1_000_000
 MOST_CHARACTERS = 16 * 2**20
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_Loader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _TOO_DEEP = f"nested deeper than the limit of {MOST_DEPTH}"
 _NO_TAGS = "YAML tags are not allowed; write plain values"
 _WORDS = {
-    **dict.fromkeys(("true", "yes", "on"), True),
-    **dict.fromkeys(("false", "no", "off"), False),
-    **dict.fromkeys(("null", "~", ""), None),
+    **dict.fromkeys(("true", "True", "TRUE", "yes", "Yes", "YES", "on", "On", "ON"), True),
+    **dict.fromkeys(("false", "False", "FALSE", "no", "No", "NO", "off", "Off", "OFF"), False),
+    **dict.fromkeys(("null", "Null", "NULL", "~", ""), None),
 }
 _INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,29}")
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _TAG_DIRECTIVE = re.compile(r"(?<![^\n\r\x85\u2028\u2029])%TAG[ \t]")
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|\r\n?|\n|[-+.\w]+')
+_AWKWARD_JSON = re.compile(r'[^\n -\[\]-~]|\s:|"[^"]{1000}')
+_JSON_STRING = re.compile(r'("(?:[^"\\]++|\\.)*+")(?=(\s*+:)?)')
 _SLIPS = {
     r"(?m)^```": "remove the ``` lines",
     r"(?m)^[ \t]*+/[/*]": "a comment starts with #",
@@ -61,22 +63,26 @@ def clip(text: str) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-class Reader:
+class Reader(_Loader):  # type: ignore[misc]
     """`value` is the file's mapping. `lines` has, by the id of each list and mapping, the line of
-    each item. PyYAML's own constructor keeps the last of two equal keys, reads 010 as 8, 1:30 as 90
-    and 1e-3 as text, and has no limits, so values are built from its events."""
+    each item. The base is PyYAML's plainest loader, since its safe one keeps the last of two equal
+    keys, and reads 010 as 8, 1:30 as 90 and 1e-3 as text."""
 
     def __init__(self, data: bytes) -> None:
         if len(data) > MOST_BYTES:
             raise Mistake(None, f"larger than the limit of {MOST_BYTES // 2**20} MiB")
         self.value: Any = None
         self.lines: dict[int, dict[str | int, int]] = {}
-        # For each: its value, its counts of values and characters, and its height.
-        self._anchors: dict[str, tuple[Any, int, int, int]] = {}
-        self._count = self._characters = self._deepest = 0
-        text = decoded(data)
+        self._depth = self._values = 0
+        text = _as_yaml(decoded(data))
         try:
-            self._parse(_json_events(text) if _is_json(text) else _yaml_events(text))
+            super().__init__(text)
+            while node := self.check_node() and self.get_node():
+                _size(node, {})
+                if (value := self.construct_object(node)) is not None and self.value is not None:
+                    line = _line_at(text, text.rfind("---", 0, node.start_mark.index))
+                    raise Mistake(line, "a second document; a file holds only one")
+                self.value = self.value if value is None else value
         except yaml.MarkedYAMLError as error:
             raise _syntax_mistake(error, text) from None
         except yaml.reader.ReaderError as error:
@@ -86,149 +92,116 @@ class Reader:
             found = "the file is empty" if self.value is None else "no fields found"
             raise Mistake(None, f"{found}; expected lines such as 'name: value'")
 
-    def _parse(self, events: Iterator[Any]) -> None:
-        for event in events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                value = self._node(next(events), events, 1)
-                if value is not None and self.value is not None:
-                    raise Mistake(_line(event), "a second document; a file holds only one")
-                if value is not None:
-                    self.value = value
+    def descend_resolver(self, parent: Any, index: Any) -> None:
+        """PyYAML calls it before it parses each node, so a file past a limit is not read on."""
+        self._values += index is not None
+        _check_limits(parent, self._values, 0, self._depth)
+        self._depth += 1
 
-    def _node(self, event: Any, events: Iterator[Any], depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise Mistake(
-                    _line(event),
-                    f"*{clip(str(event.anchor))} names no anchor; quote text that starts with *",
-                )
-            value, count, characters, height = self._anchors[event.anchor]
-            self._spend(event, count, characters, depth + height)
-            return value
-        count, characters = self._count, self._characters
-        outer_deepest, self._deepest = self._deepest, 0
-        if event.tag:
-            raise Mistake(_line(event), _NO_TAGS)
-        if isinstance(event, yaml.ScalarEvent):
-            self._spend(event, 1, len(event.value), depth - 1)
-            value = _scalar(event)
-        else:
-            self._spend(event, 1, 0, depth)
-            is_list = isinstance(event, yaml.SequenceStartEvent)
-            value = self._list(events, depth) if is_list else self._mapping(events, depth)
-        if event.anchor:
-            spent = self._count - count, self._characters - characters
-            self._anchors[event.anchor] = value, *spent, self._deepest - depth
-        self._deepest = max(self._deepest, outer_deepest)
-        return value
+    def ascend_resolver(self) -> None:
+        self._depth -= 1
 
-    def _spend(self, event: Any, count: int, characters: int, depth: int) -> None:
-        self._count += count
-        self._characters += characters
-        self._deepest = max(self._deepest, depth)
-        if depth > MOST_DEPTH:
-            raise Mistake(_line(event), _TOO_DEEP)
-        if self._count > MOST_VALUES:
-            raise Mistake(_line(event), f"expands past the limit of {MOST_VALUES:,} values")
-        if self._characters > MOST_CHARACTERS:
-            raise Mistake(_line(event), f"expands past the limit of {MOST_CHARACTERS:,} characters")
+    def resolve(self, *_: Any) -> None:
+        """No node gets a tag but from the file."""
 
-    def _list(self, events: Iterator[Any], depth: int) -> list[Any]:
-        items: list[Any] = []
-        lines = self.lines[id(items)] = {}
-        while not isinstance(event := next(events), yaml.SequenceEndEvent):
-            lines[len(items)] = _line(event)
-            items.append(self._node(event, events, depth + 1))
+    def construct_scalar(self, node: Any) -> Any:
+        text = node.value
+        if node.style or len(text) >= 64:
+            return text
+        if _INTEGER.fullmatch(text):
+            if re.match(r"[-+]?0.", text):  # [1,024] would be read as 1 and 24
+                fix = "write a number with no leading zero or comma in it"
+                raise Mistake(_line(node), f"{text} is ambiguous; {fix}")
+            return int(text)
+        return float(text) if _DECIMAL.fullmatch(text) else _WORDS.get(text, text)
+
+    def construct_sequence(self, node: Any) -> list[Any]:
+        items: list[Any] = super().construct_sequence(node)
+        self.lines[id(items)] = dict(enumerate(map(_line, node.value)))
         return items
 
-    def _mapping(self, events: Iterator[Any], depth: int) -> dict[str, Any]:
+    def construct_mapping(self, node: Any) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         lines = self.lines[id(fields)] = {}
-        while not isinstance(event := next(events), yaml.MappingEndEvent):
-            if not isinstance(event, yaml.ScalarEvent):
-                raise Mistake(
-                    _line(event), "a field's name must be text; quote a value that starts with {"
-                )
-            if event.value in lines:
-                raise repeated(event.value, _line(event), lines[event.value])
-            self._characters += len(event.value)
-            lines[event.value] = _line(event)
-            fields[event.value] = self._node(next(events), events, depth + 1)
-        if "<<" in fields:
-            merged = fields.pop("<<")
-            for other in merged if isinstance(merged, list) else [merged]:
-                if not isinstance(other, dict):
-                    raise Mistake(lines["<<"], "<< must name a mapping")
-                for key in [key for key in other if key not in fields]:
-                    fields[key], lines[key] = other[key], self.lines[id(other)][key]
+        for key, value in node.value:
+            if key.value in lines:
+                raise repeated(key.value, _line(key), lines[key.value])
+            fields[key.value], lines[key.value] = self.construct_object(value), _line(key)
+        merged = fields.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(other, dict):
+                raise Mistake(lines["<<"], "<< must name a mapping")
+            for key in [key for key in other if key not in fields]:
+                fields[key], lines[key] = other[key], self.lines[id(other)][key]
         return fields
 
 
-def _scalar(event: Any) -> Any:
-    text = event.value
-    if event.style:
-        return text
-    if _INTEGER.fullmatch(text):
-        if re.match(r"[-+]?0.", text):  # [1,024] would be read as 1 and 24
-            raise Mistake(
-                _line(event),
-                f"{text} is ambiguous; write a number with no leading zero or comma in it",
-            )
-        return int(text)
-    if len(text) < 64 and _DECIMAL.fullmatch(text):
-        return float(text)
-    word = text.lower()
-    return _WORDS.get(word, text) if text in (word, word.title(), word.upper()) else text
+def _size(node: Any, known: dict[yaml.Node, tuple[int, int, int]]) -> tuple[int, int, int]:
+    """Its values, characters and height. An alias counts in full, without being expanded."""
+    if node.tag:
+        raise Mistake(_line(node), _NO_TAGS)
+    if node.id == "scalar":
+        return 1, len(node.value), 0
+    if node not in known:
+        known[node] = values, characters, height = 1, 0, 1  # PyYAML refuses a cycle later
+        for key, child in node.value if node.id == "mapping" else zip(repeat(None), node.value):
+            if key and key.id != "scalar":
+                message = "a field's name must be text; quote a value that starts with {"
+                raise Mistake(_line(key), message)
+            more, text, below = _size(child, known)
+            characters += text + (len(key.value) if key else 0)
+            values, height = values + more, max(height, below + 1)
+            _check_limits(key or child, values, characters, height)
+        known[node] = values, characters, height
+    return known[node]
 
 
-def _yaml_events(text: str) -> Iterator[Any]:
+def _check_limits(node: Any, values: int, characters: int, depth: int) -> None:
+    if depth > MOST_DEPTH:
+        raise Mistake(_line(node), _TOO_DEEP)
+    if values > MOST_VALUES:
+        raise Mistake(_line(node), f"expands past the limit of {MOST_VALUES:,} values")
+    if characters > MOST_CHARACTERS:
+        raise Mistake(_line(node), f"expands past the limit of {MOST_CHARACTERS:,} characters")
+
+
+def _as_yaml(text: str) -> str:
+    """libyaml refuses or alters some valid JSON, such as an escaped emoji or a leading tab."""
+
+    def respelt(string: re.Match[str]) -> str:
+        if re.search(r"[\ud800-\udfff]", value := json.loads(string[1])):
+            line = _line_at(text, string.start())
+            raise Mistake(line, f"{clip(string[1])} escapes half of a character")
+        escaped = value.encode("unicode_escape").decode().replace('"', r"\"")
+        return f'? "{escaped}"' if string[2] else f'"{escaped}"'  # ? allows a key of any length
+
+    with contextlib.suppress(ValueError, RecursionError):  # from text that is not JSON
+        if _AWKWARD_JSON.search(text) and isinstance(json.loads(text), dict):
+            return _JSON_STRING.sub(respelt, text.replace("\t", " "))
     if directive := _TAG_DIRECTIVE.search(text):  # libyaml compares each with all before it
         raise Mistake(_line_at(text, directive.start()), _NO_TAGS)
-    return iter(yaml.parse(text, _LOADER))
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _json_events(text: str) -> Iterator[Any]:
-    """libyaml refuses or alters some valid JSON, such as an escaped emoji or a leading tab."""
-    mark = yaml.Mark("", 0, 0, 0, None, 0)
-    yield yaml.DocumentStartEvent(mark)
-    for match in _JSON_TOKEN.finditer(text):
-        token = match[0]
-        if token.isspace():
-            mark = yaml.Mark("", 0, mark.line + 1, 0, None, 0)
-        elif token in ("[", "{"):
-            start = yaml.SequenceStartEvent if token == "[" else yaml.MappingStartEvent
-            yield start(None, None, True, mark)
-        elif token in ("]", "}"):
-            yield yaml.SequenceEndEvent(mark) if token == "]" else yaml.MappingEndEvent(mark)
-        elif token.startswith('"'):
-            if re.search(r"[\ud800-\udfff]", value := json.loads(token)):
-                raise Mistake(mark.line + 1, f"{clip(token)} escapes half of a character")
-            yield yaml.ScalarEvent(None, None, (False, True), value, mark, style='"')
-        else:
-            yield yaml.ScalarEvent(None, None, (True, False), token, mark)
+    return text
 
 
 def _syntax_mistake(error: yaml.MarkedYAMLError, text: str) -> Mistake:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    if "nesting depth" in str(error.problem):  # the scanner's own limit; it reads ahead
+    problem = f"{error.context} {error.problem}"
+    if "nesting depth" in problem:  # the scanner's own limit; it reads ahead
         return Mistake(line, _TOO_DEEP)
+    if error.problem_mark and re.search("undefined alias|recursive node|anchor;", problem):
+        name = clip(re.split(r"[^\w-]", text[error.problem_mark.index + 1 :], maxsplit=1)[0])
+        if error.context_mark:
+            return Mistake(line, f"&{name} is repeated; give each anchor a name of its own")
+        return Mistake(line, f"*{name} names no anchor; quote text that starts with *")
     start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
     context = f" {error.context}{start}" if error.context else ""
     hint = next((f"; {fix}" for slip, fix in _SLIPS.items() if re.search(slip, text)), "")
     return Mistake(line, f"not valid YAML or JSON: {error.problem}{context}{hint}")
 
 
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
+def _line(node: Any) -> int:
+    return int(node.start_mark.line) + 1
 
 
 def _line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
+    return len(re.findall(r"\r\n?|\n", text[:position])) + 1
