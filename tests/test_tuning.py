@@ -130,6 +130,15 @@ def spoils_its_input(self, a, b, e, k_batch):
     a[3, 3] = np.nan
 
 
+def writes_past_its_result(self, a, b, e, k_batch):
+    e[...] = a @ b
+    np.lib.stride_tricks.as_strided(e, [e.size + 1], [e.itemsize])[-1] = 0
+
+
+def reads_past_an_input(self, a, b, e, k_batch):
+    e[...] = a @ b + 0 * np.lib.stride_tricks.as_strided(a, [a.size + 1], [a.itemsize])[-1]
+
+
 def raises(self, a, b, e, k_batch):
     raise ZeroDivisionError
 
@@ -140,6 +149,7 @@ def raises(self, a, b, e, k_batch):
     [
         *({"multiply": f} for f in (half_the_rows, one_element_unwritten, one_tile_wrong)),
         *({"multiply": f} for f in (spoils_its_input, raises)),
+        *({"multiply": f} for f in (writes_past_its_result, reads_past_an_input)),
         {"prepare": lambda *_: lambda: None},
     ],
     ids=lambda members: next(iter(members.values())).__name__,

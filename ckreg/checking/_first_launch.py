@@ -118,7 +118,8 @@ def _small_problem(instance: Instance, argument: Argument) -> Problem | None:
     """A sample that the instance accepts, of the argument's dtype if there is one."""
     schemas = [schema for schema in BUILT_IN if schema.operation.kind == argument.kind]
     best, best_merit = None, (False, False)
-    for problem in (p for s in schemas for p in itertools.islice(samples(s, 0), _OFFERS)):
+    offers = (itertools.islice(samples(s, 0, argument.features), _OFFERS) for s in schemas)
+    for problem in itertools.chain.from_iterable(offers):
         described = problem.describe(argument.device)
         merit = (
             described.inputs[0].dtype == argument.inputs[0].dtype,

@@ -1,13 +1,14 @@
-"""Runs instances on one problem, with poisoned outputs between guard bands."""
+"""Checks instances on one problem, in full."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+import contextlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckreg._errors import OutOfMemoryError, PluginError, is_out_of_memory, needing_memory
 from ckreg._forks import delaying_forks
+from ckreg.checking._harness import GUARD_BYTES, Fault, Harness
 from ckreg.checking._reference import expect
 from ckreg.checking._verify import Expected
 from ckreg.contracts._arrays import CopiedArrays, Init, RandomArrays, check_device
@@ -15,16 +16,12 @@ from ckreg.contracts._family import Instance
 from ckreg.contracts._problem import Problem
 from ckreg.memory._allocation import check_fits
 
-GUARD_BYTES = 16_384
+__all__ = ["Fault", "Trial", "same_bits"]
+
 # For each element: the reference, its bounds, and their temporaries in float64.
 _REFERENCE_BYTES = 32
 
-Bytes = NDArray[np.uint8]
-
-
-class Fault(NamedTuple):
-    rule: Literal["raised", "wrong", "wrote outside", "wrote an input", "unrepeatable", "k_batch"]
-    message: str
+Outputs = list[NDArray[Any]]
 
 
 class Trial:
@@ -45,98 +42,67 @@ class Trial:
         check_device(device)
         slots = problem.laid_out()[1].slots
         check_fits("the problem", sum(2 * (slot.size + 2 * guard) for slot in slots), "cpu")
-        # No instance ever sees the originals. They feed the reference and restore the copies.
-        originals = RandomArrays(problem.storage, init, seed, guard)
-        self._untouched = problem.build(originals)
-        copies = CopiedArrays(problem.storage, originals, device)
-        self.argument = problem.build(copies)
-
-        pairs = list(zip(copies.buffers, (b.memory for b in originals.buffers), strict=True))
-        self._inputs = [pair for pair in pairs if not pair[0].slot.is_output]
-        # A problem may ask for its outputs in any order, and give its Argument another.
-        by_address = {b.array().ctypes.data: i for i, b in enumerate(originals.buffers)}
-        if any(t.size and t.address not in by_address for t in self._untouched.outputs):
+        arrays: RandomArrays | CopiedArrays
+        arrays = host = RandomArrays(problem.storage, init, seed, guard)
+        self.argument = self._on_host = problem.build(host)
+        addresses = {buffer.array().ctypes.data for buffer in host.buffers}
+        if any(t.size and t.address not in addresses for t in self._on_host.outputs):
             raise PluginError(f"{type(problem).__name__}.build must use arrays.output for outputs")
-        self._outputs = [
-            pairs[by_address[tensor.address]] if tensor.size else None
-            for tensor in self._untouched.outputs
-        ]
-        self._written = [pair for pair in pairs if pair[0].slot.is_output]
-        self._known_right: list[Bytes] | None = None
+        if device != "cpu":
+            self.argument = problem.build(arrays := CopiedArrays(problem.storage, host, device))
+        names = [(buffer.slot.name, buffer.memory) for buffer in arrays.buffers]
+        self._harness = Harness(self.argument, copies=True, names=names)
+        self._written: Outputs = []
+        self._known_right: Outputs | None = None
         self._expected: Expected | None = None
 
     @property
     def expected(self) -> Expected:
         if self._expected is None:
-            tensors = (*self._untouched.inputs, *self._untouched.outputs)
+            tensors = (*self._on_host.inputs, *self._on_host.outputs)
             check_fits("the reference", _REFERENCE_BYTES * max(t.size for t in tensors), "cpu")
-            self._expected = expect(self._untouched)
+            self._expected = expect(self._on_host)
         return self._expected
 
-    def outputs(self) -> list[NDArray[Any]]:
-        """What the last run wrote."""
-        return [
-            pair[0].elements(pair[0].read()) if pair else tensor.numpy()
-            for pair, tensor in zip(self._outputs, self._untouched.outputs, strict=True)
-        ]
+    def outputs(self) -> Outputs:
+        """What the last launch wrote."""
+        return self._written or self._harness.run(lambda: None)  # poison, if it raised
 
-    def run(self, launch: Callable[[], object]) -> list[Bytes]:
-        """Poison the outputs and launch."""
-        for buffer, original in self._written:
-            buffer.write(original)
-        launch()
-        return self.written()
-
-    def written(self) -> list[Bytes]:
-        """A copy of every byte of the outputs' buffers."""
-        return [buffer.read().copy() for buffer, _ in self._written]
+    written = outputs
 
     @needing_memory("verifying")
     def fault(self, instance: Instance, *, repeat: bool = True) -> Fault | None:
         """The first promise that `instance` breaks. With `repeat` it also runs twice as a plan."""
         self.expected  # noqa: B018  (an error in the reference is not the instance's)
+        harness, self._written = self._harness, []
         try:
-            first = self.run(lambda: instance.launch(self.argument))
-            fault = self._changed_input() or self._wrong_output(first)
+            self._written = harness.run(lambda: instance.launch(self.argument))
+            fault = harness.stray_write() or self._wrong_output()
             if fault or not repeat:
                 return fault
             plan = instance.plan(self.argument)
             for ordinal in "first", "second":
-                if not same_bits(first, self.run(plan)):
+                if not same_bits(self._written, harness.run(plan)):
                     message = f"the {ordinal} run of a plan gave other bits than the launch"
-                    return self._changed_input() or Fault("unrepeatable", message)
-            return self._changed_input()
+                    return harness.stray_write() or Fault("unrepeatable", message)
+            return harness.stray_write()
         except Exception as error:
-            if self.argument.device == "cpu":  # a device may be unusable after an error
-                self._changed_input()
+            with contextlib.suppress(Exception):  # a device may be unusable after an error
+                harness.stray_write()  # repairs the buffers for the next instance
             if is_out_of_memory(error):  # which says nothing of whether the instance is right
                 raise OutOfMemoryError(f"checking {instance.id} ran out of memory") from error
             return Fault("raised", f"raised {type(error).__name__}: {error}")
 
-    def _changed_input(self) -> Fault | None:
-        """Also restores them, for the next instance."""
-        fault = None
-        for buffer, original in self._inputs:
-            if not same_bits([buffer.read()], [original]):
-                buffer.write(original)
-                fault = Fault("wrote an input", f"wrote into the input {buffer.slot.name}")
-        return fault
-
-    def _wrong_output(self, written: list[Bytes]) -> Fault | None:
-        if self._known_right is not None and same_bits(written, self._known_right):
-            return None
-        for (buffer, original), memory in zip(self._written, written, strict=True):
-            outside = memory.copy()
-            buffer.elements(outside)[...] = buffer.elements(original)
-            if not same_bits([outside], [original]):
-                count = np.count_nonzero(outside != original)
-                message = f"wrote {count} bytes outside the elements of {buffer.slot.name}"
-                return Fault("wrote outside", message)
-        if mistake := self.expected.mistake(self.outputs()):
-            return Fault("wrong", mistake)
-        self._known_right = written
+    def _wrong_output(self) -> Fault | None:
+        if self._known_right is None or not same_bits(self._written, self._known_right):
+            if mistake := self.expected.mistake(self._written):
+                return Fault("wrong", mistake)
+            self._known_right = self._written
         return None
 
 
-def same_bits(these: list[Bytes], those: list[Bytes]) -> bool:
-    return all(np.array_equal(this, that) for this, that in zip(these, those, strict=True))
+def same_bits(these: Outputs, those: Outputs) -> bool:
+    return all(
+        np.array_equal(this.ravel().view(np.uint8), that.ravel().view(np.uint8))
+        for this, that in zip(these, those, strict=True)
+    )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ckreg._errors import PluginError
 from ckreg.contracts._argument import Argument
-from ckreg.memory._dtypes import HALVES, NUMPY
+from ckreg.memory._dtypes import BUILT_IN, NUMPY, is_integer
 
 
 class Expected:
@@ -18,7 +18,10 @@ class Expected:
     def __init__(self, argument: Argument) -> None:
         """Reads the inputs, so make it before a launch that writes over a D."""
         self._outputs = argument.outputs
-        self._references = [np.asarray(value) for value in argument.reference()]
+        # Copied if it is a view, as it may be of memory that a launch changes.
+        self._references = [
+            np.require(np.asarray(value), None, "O") for value in argument.reference()
+        ]
         shapes = [value.shape for value in self._references]
         if shapes != [tensor.shape for tensor in self._outputs]:
             raise PluginError(f"the reference of {argument.kind} has not the shapes of its outputs")
@@ -39,6 +42,8 @@ class Expected:
             if not right.all():
                 right |= np.isnan(reference) & np.isnan(values)
                 right |= values == reference  # an infinity has no bound
+                if tensor.dtype not in BUILT_IN:
+                    right |= _past_the_largest(values, low, high) & np.isfinite(reference)
             if not right.all():
                 at = np.unravel_index(np.argmin(right), output.shape)
                 return (
@@ -56,10 +61,17 @@ class Expected:
         return float(np.max(errors, initial=0))
 
 
+def _past_the_largest(values: NDArray[Any], low: NDArray[Any], high: NDArray[Any]) -> Any:
+    """In a dtype without infinities, an edge that overflows is NaN, as a result that does is."""
+    open_below, open_above = np.isnan(low), np.isnan(high)
+    within = (open_below & (values <= high)) | (open_above & (low <= values))
+    return within | ((open_below | open_above) & np.isnan(values))
+
+
 def _range(reference: NDArray[Any], bound: Any, dtype: str) -> tuple[NDArray[Any], NDArray[Any]]:
-    if NUMPY[dtype].kind == "i":
+    if is_integer(dtype):
         return reference, reference
-    compared = np.float32 if dtype in HALVES else NUMPY[dtype]  # NumPy compares halves slowly
+    compared = np.float64 if dtype == "float64" else np.float32  # NumPy compares others slowly
     with np.errstate(over="ignore", invalid="ignore"):
         low, high = (
             np.asarray(edge).astype(NUMPY[dtype]).astype(compared, copy=False)

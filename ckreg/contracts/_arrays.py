@@ -1,5 +1,6 @@
 """The tensors of a described problem: where their elements lie, and the buffers behind them."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,15 +12,15 @@ from numpy.typing import NDArray
 
 from ckreg._errors import ArgumentError, OutOfMemoryError
 from ckreg._forks import import_late
-from ckreg.memory._dtypes import ITEMSIZE, NUMPY
+from ckreg.memory._allocation import torch_dtype
+from ckreg.memory._dtypes import ITEMSIZE, NUMPY, is_integer
 from ckreg.memory._tensor import Tensor, view
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 Axes = Annotated[tuple[int, ...], msgspec.Meta(max_length=64)]
 Init = Literal["decimal", "integer", "wide"]
 
-POISON = 0xFF  # NaN in every floating-point type
-_ALIGNMENT = 256
+ALIGNMENT = 256
 
 
 class Storage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -136,6 +137,14 @@ def _check_storage(name: str, storage: Storage, rank: int, is_output: bool) -> N
         raise ArgumentError(f"storage.{name}.broadcast would make an output overlap itself")
 
 
+@functools.cache
+def poison(dtype: np.dtype[Any]) -> int:
+    """The byte which, repeated, is a NaN of this dtype, or an unlikely value if none is."""
+    values = np.arange(256, dtype=np.uint8).repeat(dtype.itemsize).view(dtype)
+    with np.errstate(invalid="ignore"):
+        return int(max(np.flatnonzero(values != values), default=0xA5))
+
+
 @dataclass
 class Buffer:
     """The bytes of one slot, with `guard` more on each side: a NumPy array or a torch tensor."""
@@ -145,12 +154,18 @@ class Buffer:
     guard: int
 
     @classmethod
-    def on_host(cls, slot: Slot, guard: int) -> "Buffer":
+    def empty(cls, slot: Slot, guard: int, device: str = "cpu") -> "Buffer":
         size = slot.size + 2 * guard
+        if device != "cpu":
+            torch = _torch()
+            try:
+                return cls(slot, torch.empty(size, dtype=torch.uint8, device=device), guard)
+            except torch.OutOfMemoryError:
+                raise OutOfMemoryError(f"{slot.name} does not fit on {device}") from None
         if not guard:  # an allocation of the exact size, so that sanitizers see its ends
             return cls(slot, np.empty(size, np.uint8), 0)
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        return cls(slot, memory[-memory.ctypes.data % _ALIGNMENT :][:size], guard)
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        return cls(slot, memory[-memory.ctypes.data % ALIGNMENT :][:size], guard)
 
     def elements(self, memory: NDArray[np.uint8]) -> NDArray[Any]:
         """The tensor within `memory`, which is this buffer's bytes or a copy of them."""
@@ -159,11 +174,6 @@ class Buffer:
         return np.ndarray(
             slot.shape, dtype, memory, self.guard + slot.start * dtype.itemsize, strides
         )
-
-    def read(self) -> NDArray[np.uint8]:
-        memory: NDArray[np.uint8]
-        memory = self.memory if isinstance(self.memory, np.ndarray) else self.memory.cpu().numpy()
-        return memory
 
     def write(self, memory: NDArray[np.uint8]) -> None:
         if isinstance(self.memory, np.ndarray):
@@ -177,7 +187,7 @@ class Buffer:
         slot, itemsize = self.slot, ITEMSIZE[self.slot.dtype]
         flipped = zip(slot.shape, slot.strides, strict=True)
         back = sum((1 - extent) * stride for extent, stride in flipped if stride < 0)
-        array = self.memory.view(getattr(_torch(), slot.dtype)).as_strided(
+        array = self.memory.view(torch_dtype(slot.dtype)).as_strided(
             slot.shape, list(map(abs, slot.strides)), self.guard // itemsize + slot.start - back
         )
         if not back:
@@ -197,8 +207,8 @@ class RandomArrays(Arrays):
         self.buffers: list[Buffer] = []
 
     def _make(self, slot: Slot) -> Any:
-        buffer = Buffer.on_host(slot, self._guard)
-        buffer.memory[...] = POISON
+        buffer = Buffer.empty(slot, self._guard)
+        buffer.memory[...] = poison(NUMPY[slot.dtype])
         array = buffer.array()
         if slot.values is None:
             # Filling in the order of memory is several times faster.
@@ -212,7 +222,7 @@ class RandomArrays(Arrays):
     def _values(self, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
         if self._init == "integer":
             return self._random.integers(-3, 4, shape, np.int8)
-        if NUMPY[dtype].kind == "i":
+        if is_integer(dtype):
             return self._random.integers(-128, 128, shape, np.int8)
         precision = np.float64 if dtype == "float64" else np.float32
         values = 2 * self._random.random(math.prod(shape), precision).reshape(shape) - 1
@@ -229,15 +239,7 @@ class CopiedArrays(Arrays):
 
     def _make(self, slot: Slot) -> Any:
         original = next(self._originals)
-        if slot.on_host or self._device == "cpu":
-            buffer = Buffer.on_host(slot, original.guard)
-        else:
-            torch = _torch()
-            try:
-                memory = torch.empty(original.memory.size, dtype=torch.uint8, device=self._device)
-            except torch.OutOfMemoryError:
-                raise OutOfMemoryError(f"{slot.name} does not fit on {self._device}") from None
-            buffer = Buffer(slot, memory, original.guard)
+        buffer = Buffer.empty(slot, original.guard, "cpu" if slot.on_host else self._device)
         buffer.write(original.memory)
         self.buffers.append(buffer)
         return buffer.array()

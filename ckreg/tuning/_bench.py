@@ -1,19 +1,15 @@
 """Verifies and times instances on buffers that are ckreg's own."""
 
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from ckreg._errors import is_out_of_memory, needing_memory
 from ckreg._forks import delaying_forks
+from ckreg.checking._harness import Harness
 from ckreg.checking._reference import expect
-from ckreg.contracts._argument import Argument, Index
+from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Instance
-from ckreg.contracts._sampling import on_host, thinned
-from ckreg.memory._dtypes import NUMPY
-from ckreg.memory._tensor import Tensor
+from ckreg.contracts._sampling import thinned
 from ckreg.tuning._timing import median_seconds
 
 
@@ -38,20 +34,9 @@ class Bench:
         self.argument = argument = self._make()
         sample = thinned(argument)
         self.sampled = sample is not None
-        whole: list[Index] = [(slice(None),) * len(tensor.shape) for tensor in argument.outputs]
-        self._places = sample[1] if sample else whole
+        self._places = sample[1] if sample else None
         self._expected = expect(sample[0] if sample else argument)
-
-        written = {t.address for t in argument.outputs if t.size}
-        read = {t.address for t in argument.inputs if t.size}
-        self._inputs = [_bits(t) for t in argument.inputs if t.size and t.address not in written]
-        self._sums = self._checksums()
-        # An output that is also an input gets its values back before a run; others get poison.
-        self._resets = [
-            (_bits(t), _bits(t) + 0 if t.address in read else _poison(t))
-            for t in argument.outputs
-            if t.size
-        ]
+        self._harness = Harness(argument, copies=False)
 
     @needing_memory("verifying")
     def verify(self, instance: Instance, k_batch: int | None = None) -> Verdict:
@@ -66,9 +51,9 @@ class Bench:
             verdict = Verdict(f"raised {type(error).__name__}: {error}")
             if is_out_of_memory(error):
                 verdict = Verdict(f"ran out of memory: {error}".rstrip(": "), out_of_memory=True)
-        if self._checksums() != self._sums:
+        if stray := self._harness.stray_write():
             self._set_up()
-            return Verdict("wrote into an input")
+            return Verdict(stray.message)
         return verdict
 
     @needing_memory("timing")
@@ -76,35 +61,9 @@ class Bench:
         return median_seconds(plan, self.argument.device, warmup, repeat)
 
     def _judge(self, launch: Callable[[], object]) -> Verdict:
-        for bits, value in self._resets:
-            bits[...] = value
-        launch()
-        outputs = list(map(on_host, self.argument.outputs, self._places))
+        outputs = self._harness.run(launch, self._places)
         if fault := self._expected.mistake(outputs):
             fault = f"in a sample of the result, {fault}" if self.sampled else fault
-        elif self.sampled:
-            fault = self._unwritten()
+        elif self.sampled and (unwritten := self._harness.unwritten(launch)):
+            fault = unwritten.message
         return Verdict(fault, self._expected.largest_error(outputs), None if fault else launch)
-
-    def _unwritten(self) -> str | None:
-        for tensor in self.argument.outputs:
-            if tensor.size and (_bits(tensor) == _poison(tensor)).any():
-                return f"left elements of {tensor.name} unwritten"
-        return None
-
-    def _checksums(self) -> list[int]:
-        """Sums that wrap in the elements' own width, which need no wider copy."""
-        return [int(bits.sum(dtype=bits.dtype)) for bits in self._inputs]
-
-
-def _bits(tensor: Tensor) -> Any:
-    """The elements as integers, on their device."""
-    name = f"int{8 * tensor.itemsize}"
-    if tensor.device == "cpu":
-        return tensor.numpy().view(np.dtype(name))
-    return tensor.array.view(getattr(sys.modules["torch"], name))
-
-
-def _poison(tensor: Tensor) -> int:
-    """The bits of a NaN, or the least integer."""
-    return -(1 << (8 * tensor.itemsize - 1)) if NUMPY[tensor.dtype].kind == "i" else -1

@@ -6,19 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckreg._forks import import_late
+from ckreg.checking._harness import GUARD_BYTES
 from ckreg.contracts._argument import Argument
-from ckreg.contracts._arrays import Buffer, Slot, check_device
-from ckreg.memory._allocation import allocate, check_fits
-from ckreg.memory._dtypes import NUMPY
+from ckreg.contracts._arrays import ALIGNMENT, Buffer, Slot, check_device, poison
+from ckreg.memory._allocation import check_fits
+from ckreg.memory._dtypes import NUMPY, is_integer
 from ckreg.memory._tensor import Tensor, view
 
-_ALIGNMENT = 256
-_MARGIN = 16_384  # where a candidate that overruns a tensor does no harm
 _DISTINCT_VALUES = 262_147  # a prime, so that their repetition lines up with no stride
 
 
 def scratch(argument: Argument) -> Argument:
-    """The same problem, with the same strides, alignment and aliasing, in new memory.
+    """The same problem, with the same strides, alignment and aliasing, between guard bands.
 
     A product's operands are random, since the user's may be zeros or not yet written. Offsets,
     and the inputs of a plugin's own kind of operation, are copied.
@@ -28,19 +27,22 @@ def scratch(argument: Argument) -> Argument:
     copies, regions = tensors.copy(), _regions(tensors)
     check_fits("tuning", sum(high - low for low, high, _ in regions), argument.device)
     for low, high, members in regions:
-        start = low // _ALIGNMENT * _ALIGNMENT - _MARGIN
         first = tensors[members[0]]
-        memory = _bytes(high - start + _MARGIN, first.device)
-        drawn = argument._takes_any_values(first)
-        if drawn:
-            _fill(memory, _random_bytes(first.dtype, members[0]))
+        start = low - low % ALIGNMENT // first.itemsize * first.itemsize
+        length = -(-(high - start) // (8 * first.itemsize)) * 8  # whole words are summed faster
+        run = Slot(first.name, first.dtype, (), (), 0, length, False, False, None)
+        memory = Buffer.empty(run, GUARD_BYTES, first.device).memory
+        inside = slice(GUARD_BYTES + low - start, GUARD_BYTES + high - start)
+        memory[: inside.start] = memory[inside.stop :] = poison(NUMPY[first.dtype])
+        if drawn := argument._takes_any_values(first):
+            _fill(memory[inside], _random_bytes(first.dtype, length, members[0]))
         for i in members:
             t = tensors[i]
             place = (t.address - start) // t.itemsize
             slot = Slot(t.name, t.dtype, t.shape, t.strides, place, 0, False, False, None)
-            copies[i] = view(t.name, Buffer(slot, memory, 0).array())
+            copies[i] = view(t.name, Buffer(slot, memory, GUARD_BYTES).array())
             if i < count and not drawn and t.size:
-                begin, end = (edge - start for edge in t.span())
+                begin, end = (GUARD_BYTES + edge - start for edge in t.span())
                 _fill(memory[begin:end], _span(t))
     return argument.with_tensors(copies[:count], copies[count:])
 
@@ -63,20 +65,12 @@ def _regions(tensors: list[Tensor]) -> list[tuple[int, int, list[int]]]:
     return regions
 
 
-def _bytes(size: int, device: str) -> Any:
-    size = -(-size // _ALIGNMENT) * _ALIGNMENT
-    if device == "cpu":
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
-    torch = import_late("torch")
-    like = view("tuning", torch.empty(0, device=device))
-    return allocate("tuning", "int8", (size,), like).array.view(torch.uint8)
-
-
-def _random_bytes(dtype: str, seed: int) -> NDArray[np.uint8]:
-    values = 2 * np.random.default_rng(seed).random(_DISTINCT_VALUES, np.float32) - 1
-    scale = 127 if NUMPY[dtype].kind == "i" else 1
-    return (values * scale).astype(NUMPY[dtype]).view(np.uint8)
+def _random_bytes(dtype: str, count: int, seed: int) -> NDArray[np.uint8]:
+    values: NDArray[Any]
+    values = 2 * np.random.default_rng(seed).random(min(count, _DISTINCT_VALUES), np.float32) - 1
+    if is_integer(dtype):  # by way of int8, since a negative float has no unsigned value
+        values = (127 * values).astype(np.int8)
+    return values.astype(NUMPY[dtype]).view(np.uint8)
 
 
 def _span(tensor: Tensor) -> NDArray[np.uint8]:
