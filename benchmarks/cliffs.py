@@ -47,7 +47,12 @@ def draw(device: str, seed: int, index: int) -> plain.Workload:
         experts, each = round(_spread(source, 2, 64)), _spread(source, 1, 1024)
         rows = routed(experts, math.ceil(experts * each), 1, source.getrandbits(32))
         n, k, busy = _spread(source, 8, 32), _spread(source, 8, 32), sum(map(bool, rows))
-        while seconds(sum(rows) * size(n) * size(k), busy * size(n) * size(k) + sum(rows) * size(n + k)) < wanted:
+        while (
+            seconds(
+                sum(rows) * size(n) * size(k), busy * size(n) * size(k) + sum(rows) * size(n + k)
+            )
+            < wanted
+        ):
             n, k = 1.1 * n, 1.1 * k
         return plain.Experts(name, dtype, rows, size(n), size(k))
 
@@ -58,8 +63,13 @@ def draw(device: str, seed: int, index: int) -> plain.Workload:
     growth[source.choice(sorted(extents))] = 1.06
     while True:
         sizes = {label: size(extent) for label, extent in extents.items()}
-        products = math.prod(n for label, n in sizes.items() if label in e or (label in a and label in b))
-        if seconds(products, sum(math.prod(map(sizes.__getitem__, term)) for term in terms)) >= wanted:
+        products = math.prod(
+            n for label, n in sizes.items() if label in e or (label in a and label in b)
+        )
+        if (
+            seconds(products, sum(math.prod(map(sizes.__getitem__, term)) for term in terms))
+            >= wanted
+        ):
             break
         extents = {label: extent * growth[label] for label, extent in extents.items()}
     return plain.Einsum(name, dtype, f"{a},{b}->{e}", sizes, (_view(source, a), _view(source, b)))
@@ -91,11 +101,17 @@ def _terms(source: random.Random) -> tuple[str, str, str]:
 
 def _view(source: random.Random, term: str) -> plain.View:
     order = tuple(source.sample(range(len(term)), len(term)))
-    views = plain.View(), plain.View(order=order), plain.View(margin=source.choice([1, 3, 8])), plain.View(step=2)
+    order = order if list(order) != sorted(order) else ()
+    views = (
+        plain.View(),
+        plain.View(order=order),
+        plain.View(margin=source.choice([1, 3, 8])),
+        plain.View(step=2),
+    )
     return source.choices(views, [14, 3, 2, 1])[0]
 
 
-def main(device: str, seed: int, count: int, only: str, instances: bool) -> list[plain.Result]:
+def main(device: str, seed: int, count: int, only: str, instances: bool) -> None:
     """`only` is matched with a problem's number, a space, its dtype and its description."""
     results: list[plain.Result] = []
     for index in range(4 * count):
@@ -116,4 +132,3 @@ def main(device: str, seed: int, count: int, only: str, instances: bool) -> list
         print(plain.row(result, f"{result.workload.name}: {result.workload}"))
     if results:
         print(f"\n{plain.summary(results)}")
-    return results

@@ -22,8 +22,16 @@ _CONTRACTIONS = {
     "summed_first": ("ij,jk->i", "i=4096 j=4096 k=4096", "i=512 j=512 k=512"),
     "long_k": ("ik,jk->ij", "i=200 j=120 k=300000", "i=100 j=60 k=30000"),
     "one_qubit_gate": ("aib,ji->ajb", "a=1048576 b=16 i=2 j=2", "a=65536 b=16 i=2 j=2"),
-    "tccg_short_k": ("bged,cafg->fedcba", "a=24 b=24 c=18 d=18 e=18 f=18 g=24", "a=12 b=12 c=10 d=10 e=10 f=10 g=24"),
-    "tccg_thin": ("dabfe,fc->edcba", "a=48 b=20 c=24 d=20 e=48 f=36", "a=24 b=10 c=24 d=10 e=24 f=36"),
+    "tccg_short_k": (
+        "bged,cafg->fedcba",
+        "a=24 b=24 c=18 d=18 e=18 f=18 g=24",
+        "a=12 b=12 c=10 d=10 e=10 f=10 g=24",
+    ),
+    "tccg_thin": (
+        "dabfe,fc->edcba",
+        "a=48 b=20 c=24 d=20 e=48 f=36",
+        "a=24 b=10 c=24 d=10 e=24 f=36",
+    ),
     "tccg_transform": ("ae,dcbe->dcba", "a=92 b=76 c=76 d=76 e=92", "a=46 b=38 c=38 d=38 e=46"),
     "tccg_two_k": ("ceda,dbe->cba", "a=96 b=84 c=84 d=84 e=96", "a=40 b=36 c=36 d=36 e=40"),
     "tccg_crossed_k": ("cad,dcb->ab", "a=312 b=296 c=300 d=330", "a=104 b=100 c=100 d=110"),
@@ -47,7 +55,7 @@ def workloads(device: str) -> list[plain.Workload]:
     return listed
 
 
-def main(device: str, only: str, instances: bool) -> list[plain.Result]:
+def main(device: str, only: str, instances: bool) -> None:
     print(f"\nEveryday products on {device}\n\n{plain.HEADING}")
     results = []
     for workload in workloads(device):
@@ -56,4 +64,3 @@ def main(device: str, only: str, instances: bool) -> list[plain.Result]:
             print(plain.row(results[-1], workload.name), flush=True)
     if results:
         print(f"\n{plain.summary(results)}")
-    return results

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import choice, contest, fusion, host_time, timing, workloads
+from benchmarks import choice, cliffs, contest, everyday, fusion, host_time, timing, workloads
 
 _PARTS = {
     "standard": "the workloads of each family",
+    "everyday": "everyday products in every dtype",
+    "cliffs": "the worst of many seeded random problems",
     "random": "a seeded set of other sizes",
     "scaling": "ten times the groups, and ten times the rows",
     "fusion": "a prefill with and without a bias and GELU",
@@ -39,6 +41,10 @@ def main(arguments: list[str]) -> None:
                 records += [
                     {"device": name, "part": part, **dataclasses.asdict(each)} for each in results
                 ]
+            elif part == "everyday":
+                everyday.main(device, options.only, options.instances)
+            elif part == "cliffs":
+                cliffs.main(device, options.seed, options.count, options.only, options.instances)
             elif part == "fusion":
                 fusion.main(device)
             elif part == "choice":
@@ -63,6 +69,7 @@ def _options(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--seed", type=int, default=workloads.HELD_OUT_SEED, help="tune and fit on others"
     )
+    parser.add_argument("--count", type=int, default=200, help="of problems, for cliffs")
     parser.add_argument("--instances", action="store_true", help="time each supporting instance")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--json", type=Path, metavar="FILE", help="keep the workloads' times")

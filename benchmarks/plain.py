@@ -159,7 +159,12 @@ def _experts(workload: Experts, device: str) -> _Calls:
     offsets = torch.tensor(ends, dtype=torch.int32, device=device)
 
     def loop(multiply: Any, x: Any = x, w: Any = w, view: Any = lambda out: out) -> torch.Tensor:
-        out = torch.empty(ends[-1], n, dtype=torch.int32 if dtype == "int8" else getattr(torch, dtype), device=device)
+        out = torch.empty(
+            ends[-1],
+            n,
+            dtype=torch.int32 if dtype == "int8" else getattr(torch, dtype),
+            device=device,
+        )
         rows = view(out)
         for g, span in spans:
             multiply(x[span], w[g], out=rows[span])
@@ -205,14 +210,19 @@ HEADING = (
 def row(result: Result, label: str) -> str:
     """In microseconds."""
     times = {name: f"{seconds * 1e6:,.0f}" for name, seconds in result.times.items()}
-    chosen = dict.fromkeys(id.removeprefix("wmma_").partition("/")[2] for id in result.chosen.values())
+    chosen = dict.fromkeys(
+        id.removeprefix("wmma_").partition("/")[2] for id in result.chosen.values()
+    )
     vendor = "vendor: " * result.chosen[OURS].startswith("vendor/")
     cells = [
         *(label, result.workload.dtype, f"{result.peer} {times[result.peer]}", times[OURS]),
         *(f"{result.speed_up(name):.2f}" for name in (OURS, OWN)),
         vendor + ", then ".join(chosen),
     ]
-    others = (f"| | | | {times[id]} | | | {id} |" for id in sorted(result.instances, key=result.times.__getitem__))
+    others = (
+        f"| | | | {times[id]} | | | {id} |"
+        for id in sorted(result.instances, key=result.times.__getitem__)
+    )
     return "\n".join([f"| {' | '.join(cells)} |", *others])
 
 
@@ -220,9 +230,12 @@ def summary(results: Sequence[Result]) -> str:
     lines = []
     for name in OURS, OWN:
         speed_ups = [result.speed_up(name) for result in results]
+        slow = ", ".join(
+            f"{sum(s < bar for s in speed_ups)} under {bar}" for bar in (0.9, 0.8, 0.6)
+        )
+        mean = statistics.geometric_mean(speed_ups)
         lines.append(
-            f"{name}: geometric mean {statistics.geometric_mean(speed_ups):.2f}, worst "
-            f"{min(speed_ups):.2f}; of {len(results)}, {sum(s < 0.9 for s in speed_ups)} are under "
-            f"0.9, {sum(s < 0.8 for s in speed_ups)} under 0.8 and {sum(s < 0.6 for s in speed_ups)} under 0.6"
+            f"{name}, on {len(results)}: geometric mean {mean:.2f}, worst {min(speed_ups):.2f}; "
+            + slow
         )
     return "\n".join(lines)
