@@ -12,8 +12,9 @@ import msgspec
 from ckreg._api import default_factory
 from ckreg._errors import ArgumentError, PluginError
 from ckreg.checking import _first_launch
+from ckreg.checking._harness import Fault
 from ckreg.checking._samples import added_among, can_sample, deep_samples, samples, simpler
-from ckreg.checking._trial import Fault, Trial, same_bits
+from ckreg.checking._trial import Trial, same_bits
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._arrays import check_device
 from ckreg.contracts._family import Instance
@@ -262,7 +263,7 @@ def _same_either_way(outcome: Outcome, trials: list[Trial]) -> bool:
         if fault := trial.fault(outcome.instance, repeat=False):
             _fail(outcome, trial.problem, fault)
             return False
-    split, whole = (trial.written() for trial in trials)
+    split, whole = (trial.outputs() for trial in trials)
     return same_bits(split, whole)
 
 

@@ -87,7 +87,7 @@ def work():
     "registering": """
 from ckreg.registry import _registry
 from sample_plugins import Matmul, plugin_of
-registry, _registry._conflict = ckreg.Registry(only=[]), pausing(_registry._conflict)
+registry, _registry.clash = ckreg.Registry(only=[]), pausing(_registry.clash)
 def work():
     name = f"family{os.getpid()}"
     registry.register(plugin_of(type(name, (Matmul,), dict(name=name))), name)

@@ -16,8 +16,6 @@ from ckreg.contracts._family import Instance
 from ckreg.contracts._problem import Problem
 from ckreg.memory._allocation import check_fits
 
-__all__ = ["Fault", "Trial", "same_bits"]
-
 # For each element: the reference, its bounds, and their temporaries in float64.
 _REFERENCE_BYTES = 32
 
@@ -67,8 +65,6 @@ class Trial:
     def outputs(self) -> Outputs:
         """What the last launch wrote."""
         return self._written or self._harness.run(lambda: None)  # poison, if it raised
-
-    written = outputs
 
     @needing_memory("verifying")
     def fault(self, instance: Instance, *, repeat: bool = True) -> Fault | None:
