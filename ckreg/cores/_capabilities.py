@@ -1,4 +1,4 @@
-"""What a tile core declares that it takes. It is refused all else, before any rule of its own."""
+"""What a tile core declares that it takes. All else is refused before its own rules run."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -43,8 +43,8 @@ class Capabilities:
     def refusal(self, gemm: Gemm) -> str | None:
         if reason := _signature_refusal(self, gemm.signature):
             return reason
-        for layout, (found, needed) in _LAYOUTS.items():
-            if layout not in self.layouts and found(gemm):
+        for found, needed in _unlisted_layouts(self):
+            if found(gemm):
                 return f"this core is for problems with {needed}"
         if gemm.k_batch > 1 and not self.split_k:
             return f"k_batch must be 1, and it is {gemm.k_batch}"
@@ -88,6 +88,11 @@ def general(*a_dtypes: str) -> Capabilities:
         layouts=LAYOUTS,
         split_k=True,
     )
+
+
+@functools.cache
+def _unlisted_layouts(core: Capabilities) -> list[tuple[Callable[[Gemm], bool], str]]:
+    return [test for layout, test in _LAYOUTS.items() if layout not in core.layouts]
 
 
 @functools.lru_cache(maxsize=4096)
