@@ -7,6 +7,7 @@ from ckreg.contracts._targets import Target
 from ckreg.cores._capabilities import FLOATS, general
 from ckreg.cores._gemm import Gemm
 from ckreg.cores.cpu._cost import Costs
+from ckreg.cores.cpu._direct import Direct
 
 # Both cores have the same loaders and epilogue. By the parameter `dtypes`:
 _CAPABILITIES = {"all": general(*FLOATS, "int8"), "bfloat16": general("bfloat16")}
@@ -47,4 +48,4 @@ class Stream(_Core, frozen=True, tag_field="core", tag="stream"):
         return 0.999 * costs.seconds(costs.streamed)  # first, where the others would only stream
 
 
-CpuParams = Packed | Stream
+CpuParams = Packed | Stream | Direct

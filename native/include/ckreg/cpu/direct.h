@@ -1,0 +1,55 @@
+// The CPU's direct core, for one group with little reuse. A tile is a box of the problem's modes.
+// Vectors read and write it in place where its strides and dtypes allow, and through small buffers
+// elsewhere. native/src/cpu_direct*.cpp plan and run the tiles; this gives them their loops.
+#pragma once
+
+#include "ckreg/cpu/direct_products.h"
+#include "ckreg/cpu/elementwise.h"
+
+namespace ckreg::cpu::direct::inline CKREG_ISA {
+
+inline constexpr bool kManyRegisters = CKREG_VECTOR_BYTES == 64;  // 32, where the others have 16
+inline constexpr int kWideVectors = kManyRegisters ? kMostVectors : 2;
+inline constexpr int kDotRows = kManyRegisters ? kMostDotRows : 2;
+
+template <class T, int kRows = 1, int kVectors = 1>
+constexpr void list_products(Routines& routines) {
+  if constexpr (kRows == 1 || kVectors <= kWideVectors)
+    routines.scaled[kRows - 1][kVectors - 1] = multiply_lanes<T, kRows, kVectors, false>;
+  if constexpr (kRows == 1) routines.paired[kVectors - 1] = multiply_lanes<T, 1, kVectors, true>;
+  if constexpr (kRows <= kDotRows && kVectors <= 2)
+    routines.dots[kRows - 1][kVectors - 1] = multiply_dots < T, kRows,
+                                        kVectors == 1 ? 1 : kDotRepeats > ;
+
+  if constexpr (kVectors < kMostVectors)
+    list_products<T, kRows, kVectors + 1>(routines);
+  else if constexpr (kRows < kMostRows)
+    list_products<T, kRows + 1>(routines);
+}
+
+template <class T>
+inline constexpr Routines kRoutines = [] {
+  Routines routines{};
+  routines.own = kOwnType<T>;
+  routines.lanes = kLanes<T>;
+  routines.masks = kMaskedStores;
+  routines.wide_vectors = kWideVectors;
+  routines.dot_rows = kDotRows;
+  routines.pass = [](Way way, DType type, bool stores) {
+    return stores ? pass_routine<T, true>(way, type) : pass_routine<T, false>(way, type);
+  };
+  routines.apply = [](const Step& step, char* sums, int64_t count, const char* d) {
+    apply_step<T>(step, {reinterpret_cast<T*>(sums), 1, count, 0}, reinterpret_cast<const T*>(d));
+  };
+  list_products<T>(routines);
+  return routines;
+}();
+
+// A template, so that a target with no row of this core compiles none of it.
+template <class Single = float, class Double = double>
+Kernel* make_kernel(const Problem& problem) {
+  const bool doubles = problem.dtype(0) == DType::f64;
+  return direct::make_kernel(problem, doubles ? kRoutines<Double> : kRoutines<Single>);
+}
+
+}  // namespace ckreg::cpu::direct::inline CKREG_ISA

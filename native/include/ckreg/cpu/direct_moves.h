@@ -1,0 +1,291 @@
+// The direct core's copies of a tile between memory and a buffer. A last block that would be short
+// overlaps the one before it, so that few of them need masks.
+#pragma once
+
+#include "ckreg/cpu/convert.h"
+#include "ckreg/cpu/direct_routines.h"
+#include "ckreg/cpu/shuffle.h"
+
+namespace ckreg::cpu::direct::inline CKREG_ISA {
+
+// Into the L2 cache, since a tile may fill L1.
+CKREG_INLINE void prefetch(const char* at, int64_t ahead) { __builtin_prefetch(at + ahead, 0, 2); }
+
+// Calls `body` with the start of each block. `count` is at least kWidth.
+template <int kWidth, class Body>
+CKREG_INLINE void each_block(int64_t count, Body body) {
+  for (int64_t i = 0; i < count; i += kWidth) body(lesser(i, count - kWidth));
+}
+
+template <class Body>
+CKREG_INLINE void each_start(const Pass& pass, char* memory, char* buffer, Body body) {
+  for (const Place *start = pass.starts, *end = start + pass.start_count; start != end; ++start)
+    body(memory + start->memory, buffer + start->buffer);
+}
+
+template <class Body>
+CKREG_INLINE void each_run(const Pass& pass, char* memory, char* buffer, Body body) {
+  const Place pitch = pass.pitch;
+  const int64_t across = pass.across;
+  each_start(pass, memory, buffer, [&](char* run, char* row) {
+    for (int64_t i = 0; i < across; ++i, run += pitch.memory, row += pitch.buffer) body(run, row);
+  });
+}
+
+// The even lanes of a, and the odd ones of b.
+template <class T>
+constexpr int even_then_odd(int lane) {
+  return 2 * lane + (2 * lane >= kLanes<T>);
+}
+
+// The buffer is filled in order and has room at its end, so a short run may store a whole vector.
+template <class T, DType kType>
+void load_runs(const Pass& pass, Cursor memory, char* buffer) {
+  using Element = Storage<kType>;
+  constexpr int kWidth = kLanes<T>, kSize = sizeof(Element);
+  const int64_t count = pass.along, step = pass.step.memory;
+  if (count < 1 || count > INT32_MAX / 8) __builtin_unreachable();
+  const auto read = [&](const char* from, int lanes) {
+    prefetch(from, memory.ahead);
+    return load_widened<T, kType>(reinterpret_cast<const Element*>(from), lanes);
+  };
+  const auto each = [&](auto body) { each_run(pass, memory.at, buffer, body); };
+  const auto each_vector = [&](auto vector) {
+    each([&](const char* run, char* row) {
+      each_block<kWidth>(count,
+                         [&](int64_t i) { store(row + i * sizeof(T), vector(run + i * step)); });
+    });
+  };
+  if (step == kSize && count >= kWidth) {
+    each_vector([&](const char* from) { return read(from, kWidth); });
+  } else if (step == kSize) {
+    each([&](const char* run, char* row) { store(row, read(run, count)); });
+  } else if (step == 2 * kSize && count >= kWidth) {
+    each_vector([&](const char* from) {
+      return shuffle<even_then_odd<T>>(read(from, kWidth),
+                                       read(from + (kWidth - 1) * kSize, kWidth));
+    });
+  } else if (step == 0) {
+    each([&](const char* run, char* row) {
+      const Vec<T> same = splat(read(run, 1)[0]);
+      for (int64_t i = 0; i < count; i += kWidth) store(row + i * sizeof(T), same);
+    });
+  } else {
+    each([&](const char* run, char* row) {
+      for (int64_t i = 0; i < count; i += kWidth) {
+        Element gathered[kWidth] = {};
+        for (int64_t j = 0; j < lesser<int64_t>(kWidth, count - i); j = in_scalar(j + 1))
+          gathered[j] = load_as<Element>(run + (i + j) * step);
+        store(row + i * sizeof(T), load_widened<T, kType>(gathered));
+      }
+    });
+  }
+}
+
+template <class T, DType kType>
+void store_runs(const Pass& pass, Cursor memory, char* buffer) {
+  using Element = Storage<kType>;
+  constexpr int kWidth = kLanes<T>, kSize = sizeof(Element);
+  const int64_t count = pass.along, step = pass.step.memory;
+  if (count < 1 || count > INT32_MAX / 8) __builtin_unreachable();
+  const auto write = [&](char* to, const char* from, int lanes) {
+    prefetch(to, memory.ahead);
+    store_narrowed<T, kType>(reinterpret_cast<Element*>(to), load_as<Vec<T>>(from), lanes);
+  };
+  const auto each = [&](auto body) { each_run(pass, memory.at, buffer, body); };
+  if (step == kSize && count >= kWidth) {
+    each([&](char* run, const char* row) {
+      each_block<kWidth>(count,
+                         [&](int64_t i) { write(run + i * kSize, row + i * sizeof(T), kWidth); });
+    });
+  } else if (step == kSize) {
+    each([&](char* run, const char* row) { write(run, row, count); });
+  } else {
+    each([&](char* run, const char* row) {
+      for (int64_t i = 0; i < count; i += kWidth) {
+        Element narrowed[kWidth];
+        store_narrowed<T, kType>(narrowed, load_as<Vec<T>>(row + i * sizeof(T)));
+        for (int64_t j = 0; j < lesser<int64_t>(kWidth, count - i); j = in_scalar(j + 1))
+          store(run + (i + j) * step, narrowed[j]);
+      }
+    });
+  }
+}
+
+template <class T, bool kStores>
+void move_elements(const Pass& pass, Cursor memory, char* buffer) {
+  const int64_t count = pass.along;
+  const Place step = pass.step;
+  each_run(pass, memory.at, buffer, [&](char* far, char* near) {
+    for (int64_t i = count; i; i = in_scalar(i - 1), far += step.memory, near += step.buffer)
+      store(kStores ? far : near, load_as<T>(kStores ? near : far));
+  });
+}
+
+template <class Half, int... kIndex>
+CKREG_INLINE auto joined(Half low, Half high) {
+  if constexpr (sizeof...(kIndex) == 2 * sizeof(Half) / sizeof(low[0]))
+    return __builtin_shufflevector(low, high, kIndex...);
+  else
+    return joined<Half, kIndex..., sizeof...(kIndex)>(low, high);
+}
+
+template <int kUpper, class Whole, int... kIndex>
+CKREG_INLINE auto half_of(Whole v) {
+  constexpr int kHalf = sizeof(Whole) / sizeof(v[0]) / 2;
+  if constexpr (sizeof...(kIndex) == kHalf)
+    return __builtin_shufflevector(v, v, (kUpper * kHalf + kIndex)...);
+  else
+    return half_of<kUpper, Whole, kIndex..., sizeof...(kIndex)>(v);
+}
+
+// The cell that starts at lane i is that of row `first + i`.
+template <class T, int kCount, class Row>
+CKREG_INLINE Pack<T, kCount> load_cells(Row row, int first) {
+  if constexpr (kCount == kCell<T>)
+    return load_as<Pack<T, kCount>>(row(first));
+  else
+    return joined(load_cells<T, kCount / 2>(row, first),
+                  load_cells<T, kCount / 2>(row, first + kCount / 2));
+}
+
+template <class T, int kCount, class Row>
+CKREG_INLINE void store_cells(Row row, int first, Pack<T, kCount> v) {
+  if constexpr (kCount == kCell<T>) {
+    store(row(first), v);
+  } else {
+    store_cells<T, kCount / 2>(row, first, half_of<0>(v));
+    store_cells<T, kCount / 2>(row, first + kCount / 2, half_of<1>(v));
+  }
+}
+
+template <class T>
+CKREG_INLINE void transpose_within_cells(Vec<T> (&rows)[kCell<T>]) {
+  constexpr int kHalf = kCell<T> / 2;
+  CKREG_UNROLL
+  for (int round = 1; round < kCell<T>; round *= 2) {
+    Vec<T> zipped[kCell<T>];
+    CKREG_UNROLL
+    for (int i = 0; i < kHalf; ++i) {
+      zipped[2 * i] = shuffle<zip<T, 0>>(rows[i], rows[i + kHalf]);
+      zipped[2 * i + 1] = shuffle<zip<T, 1>>(rows[i], rows[i + kHalf]);
+    }
+    CKREG_UNROLL
+    for (int i = 0; i < kCell<T>; ++i) rows[i] = zipped[i];
+  }
+}
+
+// From kTo rows of kFrom elements to kFrom rows of kTo.
+template <class T, int kFrom, int kTo, class From, class To>
+CKREG_INLINE void transpose_block(From from, To to) {
+  constexpr int kCount = lesser(kFrom, kTo);
+  Vec<T> rows[kCount];
+  CKREG_UNROLL
+  for (int i = 0; i < kCount; ++i)
+    rows[i] = kFrom < kTo ? load_cells<T, kLanes<T>>(from, i) : load_as<Vec<T>>(from(i));
+  if constexpr (kFrom == kTo)
+    transpose<T>(rows);
+  else
+    transpose_within_cells<T>(rows);
+  CKREG_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (kTo < kFrom)
+      store_cells<T, kLanes<T>>(to, i, rows[i]);
+    else
+      store(to(i), rows[i]);
+  }
+}
+
+template <class T, bool kStores, int kAlong, int kAcross>
+void move_transposed(const Pass& given, Cursor memory, char* buffer) {
+  const Pass pass = given;  // which no store can then be thought to change
+  each_start(pass, memory.at, buffer, [&](char* far, char* near) {
+    each_block<kAcross>(pass.across, [&](int64_t across) {
+      each_block<kAlong>(pass.along, [&](int64_t along) __attribute__((always_inline)) {
+        const int64_t* const far_rows = in_scalar(pass.memory_rows + across);
+        const int64_t* const near_rows = pass.buffer_rows + along;
+        char *const far_block = far + along * sizeof(T), *near_block = near + across * sizeof(T);
+        const auto far_row = [&](int i) { return far_block + far_rows[i]; };
+        const auto near_row = [&](int i) { return near_block + near_rows[i]; };
+        if (along * sizeof(T) % 64 == 0) {
+          CKREG_UNROLL
+          for (int i = 0; i < kAcross; ++i) prefetch(far_row(i), memory.ahead);
+        }
+        if constexpr (kStores)
+          transpose_block<T, kAcross, kAlong>(near_row, far_row);
+        else
+          transpose_block<T, kAlong, kAcross>(far_row, near_row);
+      });
+    });
+  });
+}
+
+// Which of the kRows vectors that are read, laid end to end, gives each lane of vector kOut.
+template <class T, bool kStores, int kRows, int kOut>
+struct Weave {
+  static constexpr int source(int lane) {
+    const int at = kOut * kLanes<T> + lane;
+    return kStores ? at % kRows * kLanes<T> + at / kRows : lane * kRows + kOut;
+  }
+  static constexpr int of_two(int lane) { return source(lane) % (2 * kLanes<T>); }
+  static constexpr int of_third(int lane) {
+    return source(lane) < 2 * kLanes<T> ? lane : source(lane) - kLanes<T>;
+  }
+
+  template <class To>
+  static CKREG_INLINE void write(const Vec<T> (&in)[kRows], To to) {
+    const Vec<T> two = shuffle<of_two>(in[0], in[1]);
+    store(to(kOut), kRows == 2 ? two : shuffle<of_third>(two, in[kRows - 1]));
+    if constexpr (kOut + 1 < kRows) Weave<T, kStores, kRows, kOut + 1>::write(in, to);
+  }
+};
+
+template <class T, bool kStores, int kRows>
+void move_woven(const Pass& given, Cursor memory, char* buffer) {
+  const Pass pass = given;
+  const int64_t pitch = pass.buffer_rows[1];
+  each_start(pass, memory.at, buffer, [&](char* far, char* near) {
+    each_block<kLanes<T>>(pass.across, [&](int64_t across) {
+      const auto far_row = [&](int i) { return far + (across * kRows + i * kLanes<T>)*sizeof(T); };
+      const auto near_row = [&](int i) { return near + across * sizeof(T) + i * pitch; };
+      Vec<T> in[kRows];
+      CKREG_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        prefetch(far_row(i), memory.ahead);
+        in[i] = load_as<Vec<T>>(kStores ? near_row(i) : far_row(i));
+      }
+      Weave<T, kStores, kRows, 0>::write(in,
+                                         [&](int i) { return kStores ? far_row(i) : near_row(i); });
+    });
+  });
+}
+
+template <class T, bool kStores>
+Pass::Routine pass_routine(Way way, DType type) {
+  Pass::Routine converting = nullptr;
+  switch (way) {
+    case Way::runs:
+      with_dtype(type, [&]<DType kType>() {
+        if constexpr (!kStores)
+          converting = load_runs<T, kType>;
+        else if constexpr (is_floating(kType))
+          converting = store_runs<T, kType>;
+      });
+      break;
+    case Way::elements:
+      return move_elements<T, kStores>;
+    case Way::squares:
+      return move_transposed<T, kStores, kLanes<T>, kLanes<T>>;
+    case Way::memory_cells:
+      return move_transposed<T, kStores, kCell<T>, kLanes<T>>;
+    case Way::buffer_cells:
+      return move_transposed<T, kStores, kLanes<T>, kCell<T>>;
+    case Way::pairs:
+      return move_woven<T, kStores, 2>;
+    case Way::triples:
+      return move_woven<T, kStores, 3>;
+  }
+  return converting;
+}
+
+}  // namespace ckreg::cpu::direct::inline CKREG_ISA

@@ -1,0 +1,203 @@
+// The direct core's arithmetic: blocks of sums in registers, over tables of offsets.
+#pragma once
+
+#include "ckreg/cpu/direct_moves.h"
+
+namespace ckreg::cpu::direct::inline CKREG_ISA {
+
+inline constexpr int kLineVectors = 64 / CKREG_VECTOR_BYTES;
+
+// The first lanes of a vector, or all of them. The others are read as zero.
+template <class T>
+class Edge {
+ public:
+  CKREG_INLINE explicit Edge(int lanes) : words_(lanes * sizeof(T) / 4) {}
+
+  CKREG_INLINE Vec<T> read(const char* from) const {
+#if CKREG_VECTOR_BYTES == 64
+    return bits_as<Vec<T>>(_mm512_maskz_loadu_epi32((1 << words_) - 1, from));
+#elif CKREG_VECTOR_BYTES == 32
+    return load_first<Vec<T>>(from, 4 * words_);
+#else
+    if (words_ == 4) return load_as<Vec<T>>(from);
+    const auto word = [&](int i) { return i < words_ ? load_as<int32_t>(from + 4 * i) : 0; };
+    return bits_as<Vec<T>>(Vec<int32_t>{word(0), word(1), word(2), 0});
+#endif
+  }
+
+  CKREG_INLINE void write(char* to, Vec<T> v) const {
+#if CKREG_VECTOR_BYTES == 64
+    _mm512_mask_storeu_epi32(to, (1 << words_) - 1, bits_as<__m512i>(v));
+#else
+    if (words_ == kLanes<int32_t>) return store(to, v);
+    write_some(to, bits_as<Vec<int32_t>>(v));
+#endif
+  }
+
+ private:
+  // AVX2's masked store is very slow on AMD processors.
+  template <class Words>
+  CKREG_INLINE void write_some(char* to, Words v) const {
+    constexpr int kHalf = sizeof(Words) / 8;
+    auto rest = half_of<0>(v);
+    if (words_ & kHalf) {
+      store(to, rest);
+      to += sizeof rest;
+      rest = half_of<1>(v);
+    }
+    if constexpr (kHalf > sizeof(T) / 4) write_some(to, rest);
+  }
+
+  int words_;
+};
+
+// sums[row, lanes] = the sum over the depth of x[lanes] * y[row], or of x[lanes] * y[row, lanes].
+template <class T, int kRows, int kVectors, bool kPairs>
+void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool adds) {
+  constexpr int kSize = sizeof(Vec<T>);
+  const Patch patch = given;  // which no store can then be thought to change
+  const Edge<T> edge(patch.edge);
+  const auto read = [&](const char* from, int v) {
+    return v == kVectors - 1 ? edge.read(from + v * kSize) : load_as<Vec<T>>(from + v * kSize);
+  };
+  const Offsets* const last_k = patch.depth.entries + patch.depth.count;
+
+  for (const Offsets *repeat = patch.repeats.entries, *last_repeat = repeat + patch.repeats.count;
+       repeat != last_repeat; ++repeat) {
+    for (const Offsets *row = patch.rows.entries, *last_row = row + patch.rows.count;
+         row != last_row; row += kRows) {
+      const char* y_rows[kRows];
+      CKREG_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        y_rows[r] = y.at + repeat->y + row[r].y;
+        if (!kPairs) prefetch(y_rows[r], y.ahead);
+      }
+      for (int64_t lane = patch.begin * kSize; lane < patch.end * kSize; lane += kVectors * kSize) {
+        const char* const x_block = x.at + repeat->x + lane;
+        Vec<T> block[kRows][kVectors] = {};
+        const Offsets* k = patch.depth.entries;
+        do {
+          Vec<T> xs[kVectors];
+          const char* const x_row = x_block + k->x;
+          CKREG_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            if (v % kLineVectors == 0) prefetch(x_row + v * kSize, x.ahead);
+            xs[v] = kRows > 1 ? in_register(read(x_row, v)) : read(x_row, v);
+          }
+          if (kRows > 1) prefetch(y_rows[0] + k->y, y.ahead);
+          CKREG_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            const char* const y_row = y_rows[r] + k->y + (kPairs ? lane : 0);
+            CKREG_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+              if (kPairs && v % kLineVectors == 0) prefetch(y_row + v * kSize, y.ahead);
+              const Vec<T> factor = kPairs ? read(y_row, v) : splat(load_as<T>(y_row));
+              block[r][v] = multiply_add(xs[v], factor, block[r][v]);
+            }
+          }
+        } while (++k != last_k);
+
+        char* const sums_block = sums.at + repeat->sums + lane;
+        CKREG_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          char* const to = sums_block + row[r].sums;
+          if (adds) {
+            CKREG_UNROLL
+            for (int v = 0; v < kVectors; ++v) block[r][v] += read(to, v);
+          }
+          CKREG_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            if (v % kLineVectors == 0) prefetch(to + v * kSize, sums.ahead);
+            if (v == kVectors - 1)
+              edge.write(to + v * kSize, block[r][v]);
+            else
+              store(to + v * kSize, block[r][v]);
+          }
+        }
+      }
+    }
+  }
+}
+
+// sums[row, repeat] = the sum over the depth and the lanes of x[repeat] * y[row, repeat].
+// Neighbouring repeats have neighbouring sums.
+template <class T, int kRows, int kRepeats>
+void multiply_dots(const Patch& given, Cursor x, Cursor y, Cursor sums, bool adds) {
+  constexpr int kSize = sizeof(Vec<T>);
+  constexpr int kYs = kRows > 1 ? kRows : kRepeats;
+  const Patch patch = given;
+  const Edge<T> edge(patch.edge);
+  const int64_t last_lane = (patch.end - 1) * kSize;
+  const Offsets* const last_k = patch.depth.entries + patch.depth.count;
+
+  for (const Offsets *repeat = patch.repeats.entries, *last_repeat = repeat + patch.repeats.count;
+       repeat != last_repeat; repeat += kRepeats) {
+    for (const Offsets *row = patch.rows.entries, *last_row = row + patch.rows.count;
+         row != last_row; row += kRows) {
+      Vec<T> block[kRows][kDotRepeats] = {};
+      const Offsets* k = patch.depth.entries;
+      do {
+        const char *x_rows[kRepeats], *y_rows[kYs];
+        CKREG_UNROLL
+        for (int p = 0; p < kRepeats; ++p) x_rows[p] = x.at + repeat[p].x + k->x;
+        CKREG_UNROLL
+        for (int i = 0; i < kYs; ++i)
+          y_rows[i] = y.at + k->y + (kRows > 1 ? repeat->y + row[i].y : repeat[i].y + row->y);
+
+        const auto add = [&](int64_t lane, int chain, bool starts_line,
+                             auto read) __attribute__((always_inline)) {
+          Vec<T> ys[kYs];
+          CKREG_UNROLL
+          for (int i = 0; i < kYs; ++i) {
+            if (starts_line) prefetch(y_rows[i] + lane, y.ahead);
+            ys[i] = in_register(read(y_rows[i] + lane));
+          }
+          CKREG_UNROLL
+          for (int p = 0; p < kRepeats; ++p) {
+            if (starts_line) prefetch(x_rows[p] + lane, x.ahead);
+            const Vec<T> xs =
+                kRows > 1 ? in_register(read(x_rows[p] + lane)) : read(x_rows[p] + lane);
+            CKREG_UNROLL
+            for (int r = 0; r < kRows; ++r)
+              block[r][p + chain] = multiply_add(xs, ys[kRows > 1 ? r : p], block[r][p + chain]);
+          }
+        };
+        const auto whole = [](const char* from) { return load_as<Vec<T>>(from); };
+        // One sum alone would wait for each addition, so it is kept in several parts.
+        constexpr int kChains = kRows * kRepeats == 1 ? kDotRepeats : 1;
+        constexpr int kUnrolled = greater(kChains, kLineVectors);
+        int64_t lane = 0;
+        for (; lane + kUnrolled * kSize <= last_lane; lane += kUnrolled * kSize) {
+          CKREG_UNROLL
+          for (int v = 0; v < kUnrolled; ++v)
+            add(lane + v * kSize, v % kChains, v % kLineVectors == 0, whole);
+        }
+        if constexpr (kUnrolled > 1)
+          for (; lane < last_lane; lane = in_scalar(lane + kSize)) add(lane, 0, true, whole);
+        add(last_lane, 0, true, [&](const char* from) { return edge.read(from); });
+      } while (++k != last_k);
+
+      CKREG_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        char* const to = sums.at + repeat->sums + row[r].sums;
+        const auto finish = [&]<class V>(char* at, V v) {
+          store(at, adds ? v + load_as<V>(at) : v);
+        };
+        Vec<T>* const parts = block[r];
+        if constexpr (kRepeats == 1) {
+          if (kRows == 1) parts[0] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+          const auto cell = add_cells<T, kLanes<T>>(parts[0]);
+          T total = cell[0] + cell[1];
+          if constexpr (kCell<T> == 4) total += cell[2] + cell[3];
+          finish(to, total);
+        } else {
+          CKREG_UNROLL
+          for (int p = 0; p < kRepeats; p += kCell<T>)
+            finish(to + p * sizeof(T), sum_lanes<T>(parts + p));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace ckreg::cpu::direct::inline CKREG_ISA
