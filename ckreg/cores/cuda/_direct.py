@@ -2,21 +2,16 @@
 
 import dataclasses
 import math
-from pathlib import Path
-from typing import NamedTuple
 
 from ckreg.contracts._family import Params
 from ckreg.contracts._targets import Target, card_for
 from ckreg.cores._capabilities import HALVES, STEPS, Capabilities, floating
-from ckreg.cores._codes import DTYPES
-from ckreg.cores._constants import Constants
-from ckreg.cores._gemm import Gemm, K
+from ckreg.cores._gemm import Gemm
+from ckreg.cores.cuda import _direct_cost
 from ckreg.memory._cards import Card
 
 _MOST_RANK, _MOST_DS, _MOST_STEPS = 16, 4, 8  # of direct_plan.h
 _MOST_PRODUCTS = 2**52  # which the planner counts in float64
-_SECTOR = 32
-_CONSTANTS = Constants(Path(__file__).with_name("direct.json"))
 
 _DIRECT = Capabilities(
     dtypes={
@@ -56,29 +51,4 @@ class Direct(Params, frozen=True, tag_field="core", tag="direct"):
         return dataclasses.replace(gemm, family_words=(int(gemm.b_is_one), *aligned))
 
     def estimate(self, gemm: Gemm, target: Target) -> float:
-        c = _CONSTANTS.on(gemm.device)
-        work = _work(gemm)
-        moving = (work.read + c.write * work.written) / c.bytes_per_second
-        computing = (
-            work.products * getattr(c, f"product_{work.kind}") + c.result * work.results
-        ) / card_for(target, gemm.device).multiprocessors
-        return float(c.start + (moving**2 + computing**2) ** 0.5)
-
-
-class _Work(NamedTuple):
-    read: float
-    written: float
-    results: int
-    products: int
-    kind: str
-
-
-def _work(gemm: Gemm) -> _Work:
-    extents, strides = gemm.extents[0].tolist(), gemm.strides[0].tolist()
-    moved = [
-        DTYPES[dtype].size * math.prod(e for e, s in zip(extents, own, strict=True) if s)
-        for dtype, own in zip(gemm.dtypes, strides, strict=True)
-    ]
-    results = math.prod(extents[: gemm.modes(K).start])
-    kind = "half" if gemm.dtypes[0] in HALVES else "wide"
-    return _Work(sum(moved[:-1]), moved[-1], results, math.prod(extents), kind)
+        return _direct_cost.seconds(gemm, card_for(target, gemm.device).multiprocessors)

@@ -23,18 +23,19 @@ struct Usage {
   double warps, blocks, tiles, k_boxes, sums;
 };
 
-// In cycles of a multiprocessor, or in bytes of traffic. Fitted to times on an H100.
+// In cycles of a multiprocessor, or in bytes of traffic. Fitted to times on an H200.
 struct Weights {
   // Issuing instructions.
-  double visit = 100, round = 6, chunk = 3, item = 6, term = 1, arithmetic = 0.27;
-  double tile = 40, result = 0.7, flush = 3, ragged_flush = 9, finish = 8, fold = 1;
+  double visit = 190, round = 10, chunk = 2, item = 10, term = 3.1, arithmetic = 0.17;
+  double tile = 220, result = 1.8, flush = 0.48, ragged_flush = 12, finish = 15, fold = 3.9;
   // Shared memory and L1.
-  double load = 1, store = 1, chunk_turns = 4, row_turns = 0.5, flush_turns = 7, sector = 0.6;
+  double load = 0.66, store = 0.94, chunk_turns = 5.5, row_turns = 1.1, flush_turns = 0.95,
+         sector = 0.76;
   // One block's waits.
-  double latency = 1200, alone = 2.5, tile_latency = 300, finish_latency = 400;
+  double latency = 1800, alone = 2, tile_latency = 210, finish_latency = 680;
   // Memory.
-  double bytes_per_cycle = 12.8, run_read = 16, run_written = 16, ragged_run = 16;
-  double second_pass = 4000, partial_sum = 1, drain = 0.5;
+  double bytes_per_cycle = 18, run_read = 8.4, run_written = 8.7, ragged_run = 180;
+  double second_pass = 8000, partial_sum = 1.2, drain = 1.6;
 };
 
 struct Forecast {
@@ -98,17 +99,22 @@ inline Usage usage_of(const Draft& draft, const int (&turns)[3]) {
     const double runs = shape.bytes[tensor] / run;
     usage.bytes += shape.bytes[tensor];
     if (tensor != kResult) {
-      usage.rounds += rounds, usage.chunks += passes, usage.rows += region.rows, usage.sectors += sectors;
+      usage.rounds += rounds, usage.chunks += passes, usage.rows += region.rows,
+          usage.sectors += sectors;
       usage.runs_read += runs;
       continue;
     }
     if (draft.copied) usage.result_rounds = rounds, usage.flushes = passes;
-    if (draft.copied && (region.granule | region.length) % kChunkBytes)
-      usage.ragged_flushes = lesser(passes, 2 * rounds) * 2 / shape.size(tensor);
-    if (!draft.copied) usage.finishes = parts(region.rows * region.pieces, kWarp) * (1 + shape.d_count);
+    const int ends = region.granule | region.length;
+    const double rows = region.rows / (draft.overlaps ? double(draft.boxes[draft.overlapping]) : 1);
+    if (draft.copied && ends % kChunkBytes)
+      usage.ragged_flushes = lesser<double>(2 * rows, region.rows) / lesser(shape.size(kA), 4);
+    if (!draft.copied)
+      usage.finishes = parts(region.rows * region.pieces, kWarp) * (1 + shape.d_count);
     if (draft.images > 1) usage.folds = region.bytes / (kWarp * shape.sum_size());
     usage.result_sectors = sectors, usage.runs_written = runs;
-    usage.ragged_runs = region.granule < 32 ? runs : 0;
+    // Of the rows that may start within a sector, some do not.
+    if (ends % kSectorBytes) usage.ragged_runs = draft.tiles * rows * (1 - (ends & -ends) / 32.);
   }
   usage.warps = draft.warps();
   usage.items = usage.warps * (1 + (kind.a + kind.b) / 16.);
@@ -130,13 +136,13 @@ inline double overlapped(auto... times) {
 inline Forecast forecast(const Usage& u, const Card& card, const Weights& w) {
   const double working = w.item * u.items + w.term * u.terms + w.arithmetic * u.arithmetic;
   const double visit_issue = w.visit + w.round * u.rounds + w.chunk * u.chunks + working;
-  const double tile_issue = w.tile + w.round * u.result_rounds + w.result * u.results + w.flush * u.flushes +
-                            w.ragged_flush * u.ragged_flushes + w.finish * u.finishes +
-                            w.fold * u.folds;
+  const double tile_issue = w.tile + w.round * u.result_rounds + w.result * u.results +
+                            w.flush * u.flushes + w.ragged_flush * u.ragged_flushes +
+                            w.finish * u.finishes + w.fold * u.folds;
   const double visit_turns =
       w.load * u.loads + w.chunk_turns * u.chunks + w.row_turns * u.rows + w.sector * u.sectors;
-  const double tile_turns = w.store * u.stores + w.flush_turns * u.flushes + 2 * u.folds +
-                            w.sector * u.result_sectors;
+  const double tile_turns =
+      w.store * u.stores + w.flush_turns * u.flushes + 2 * u.folds + w.sector * u.result_sectors;
   // A block alone leaves the multiprocessor idle, the more so if some of its warps have no item.
   const double idling = std::ceil(u.warps / 8) * 8 / u.warps;
   const double visit_alone = w.alone * (visit_issue + working * (idling - 1));
@@ -160,6 +166,7 @@ inline Forecast forecast(const Usage& u, const Card& card, const Weights& w) {
     return {cycles, int64_t(splits)};
   };
   Forecast best = with(1);
+  if (u.tiles >= kManyTiles) return best;
   for (const double rounds : {1, 3})
     if (const double splits = lesser(std::floor(rounds * slots / u.tiles), u.k_boxes); splits > 1)
       if (const Forecast split = with(splits); split.cycles < best.cycles) best = split;

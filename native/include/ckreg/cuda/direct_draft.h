@@ -10,6 +10,7 @@ namespace ckreg::cuda::direct {
 constexpr int kWarp = 32, kWarps = kThreads / kWarp, kNone = -1;
 constexpr int kImage = kMostRank;       // the mode, in the result, of threads that share a sum
 constexpr int kMostOffset = 0xfff0;     // that an item can hold
+constexpr int kManyTiles = 2048;        // enough to keep any card busy
 constexpr int kMostElements = 1 << 15;  // of a tensor's part of a box
 
 inline int parts(int whole, int part) { return (whole + part - 1) / part; }
@@ -22,8 +23,9 @@ struct Lanes {
 // What the search varies.
 struct Choice {
   int variant;
-  bool shares_sums;  // whether idle threads take a part of K
+  int least_terms;  // idle threads take a part of K, down to this many terms for each
   int box[kMostRank];
+  bool overlaps = false;  // whether boxes do, so that each writes whole sectors
   Lanes lanes[2];
   int item_order = kResult;  // the tensor whose order the other lanes follow
   // For each tensor: at most how many modes make a row, and how each stride is padded.
@@ -64,6 +66,7 @@ struct ItemDigit {
 struct Draft : Choice {
   const Shape* shape;
   int64_t boxes[kMostRank], tiles, k_boxes;
+  int overlapping = kNone, overlap = 0;  // the mode, and the indices that neighbours share
 
   int register_mode[2], fragment_mode[3];  // a fragment's are of M, N and K
   // Of each mode: what items cover, how much of that leading lanes do, and how often the rest
@@ -78,16 +81,24 @@ struct Draft : Choice {
 
   // Works out all else from the choice. False if the kernel cannot run it in `budget` bytes.
   bool complete(int budget) {
+    if (overlaps && !find_overlap()) return false;
     tiles = k_boxes = 1;
     for (int m = 0; m < shape->rank(); ++m) {
-      boxes[m] = quotient<int64_t>(shape->modes[m].extent + box[m] - 1, box[m]);
+      boxes[m] = 1 + quotient<int64_t>(shape->modes[m].extent - box[m] + step(m) - 1, step(m));
       (m < shape->kept ? tiles : k_boxes) *= boxes[m];
     }
     if (!share_out() || !place_fields()) return false;
-    copied = shape->is_plain() && !shape->empty_sum && k_boxes == 1 && images == 1;
+    copied = shape->is_plain() && !shape->empty_sum && images == 1 && !may_split();
+    if (overlaps && !copied) return false;
     return lay_out(kA) && lay_out(kB) && lay_out(kResult) && shared_bytes() <= budget;
   }
 
+  bool may_split() const { return k_boxes > 1 && tiles < kManyTiles; }
+  int step(int m) const { return m == overlapping ? box[m] - overlap : box[m]; }
+  // What the last box lacks.
+  int lacking(int m) const {
+    return int((boxes[m] - 1) * step(m) + box[m] - shape->modes[m].extent);
+  }
   int warps() const { return parts(items, kWarp); }
   int stage_bytes() const { return regions[kA].bytes + regions[kB].bytes; }
   int covered(int m) const { return leading[m] * repeats[m] * terms[m]; }
@@ -119,7 +130,7 @@ struct Draft : Choice {
     int64_t elements = 1, alignment = shape->aligned[tensor] ? 32 : size;
     for (const int m : order) {
       if ((elements *= box[m]) > kMostElements) return false;
-      if (boxes[m] > 1) alignment |= box[m] * shape->modes[m].stride[tensor] * size;
+      if (boxes[m] > 1) alignment |= (box[m] | step(m)) * shape->modes[m].stride[tensor] * size;
     }
     std::fill_n(region.stride, shape->rank(), 0);
 
@@ -135,6 +146,7 @@ struct Draft : Choice {
       ++region.row_rank;
       if (boxes[m] > 1) break;
     }
+    if (tensor == kResult && overlaps && region.row_rank != overlapping + 1) return false;
     for (size_t i = region.row_rank; i < order.size(); ++i)
       alignment |= shape->modes[order[i]].stride[tensor] * size;
     region.granule = int((alignment | 32) & -(alignment | 32));
@@ -196,6 +208,18 @@ struct Draft : Choice {
   }
 
  private:
+  // Neighbours along the first mode of E that is cut must have a sector's boundary in common.
+  bool find_overlap() {
+    int m = 0;
+    while (m < shape->kept && box[m] == shape->modes[m].extent) ++m;
+    if (m == shape->kept || shape->modes[m].stride[kResult] <= 0) return false;
+    const int size = shape->size(kResult);
+    int64_t alignment = shape->aligned[kResult] ? kChunkBytes : size;
+    for (int i = m; i < shape->kept; ++i) alignment |= shape->modes[i].stride[kResult] * size;
+    const int64_t bytes = kSectorBytes - (alignment & -alignment);
+    overlapping = m, overlap = int(ceil_div(bytes, shape->modes[m].stride[kResult] * size));
+    return box[m] >= 2 * overlap;
+  }
   // Of the modes that `fits`, the one of which `count` lanes or registers waste the least.
   int least_wasteful(int count, bool inner, auto fits) const {
     int best = kNone;
@@ -219,14 +243,17 @@ struct Draft : Choice {
     const int rank = shape->rank(), kept = shape->kept;
     for (int m = 0; m < rank; ++m) width[m] = box[m], leading[m] = terms[m] = 1;
     for (const int side : {kA, kB}) {
-      const auto fits = [&](int m) { return kind.paired ? m < kept : shape->owns(side, m); };
+      const auto fits = [&](int m) {
+        if (shape->modes[m].extent == 1) return variant == kThinMma && side == kB;
+        return kind.paired ? m < kept : shape->owns(side, m);
+      };
       const int count = side == kA ? kind.a : kind.paired ? 1 : kind.b;
       register_mode[side] = kNone;
-      if (count == 1) continue;
       if (kind.tensor) {
         if ((fragment_mode[side] = least_wasteful(8, true, fits)) == kNone) return false;
         leading[fragment_mode[side]] = 8;
       }
+      if (count == 1) continue;
       const int m = register_mode[side] = least_wasteful(count, false, fits);
       if (m == kNone) return false;
       width[m] = parts(box[m], count);
@@ -251,7 +278,7 @@ struct Draft : Choice {
     }
     // Sums stay in registers from one box of K to the next, so a thread then has one item.
     if (k_boxes > 1 && count > kThreads) return false;
-    int spare = shares_sums ? int(lesser(kThreads / count, depth / 4)) : 1;
+    int spare = int(lesser(kThreads / count, depth / least_terms));
     term_count = 1;
     for (int m = kept; m < rank; ++m) {
       terms[m] = parts(repeats[m], greater(spare, 1));
@@ -269,7 +296,7 @@ struct Draft : Choice {
     for (int m = shape->rank() - 1; m >= 0; --m) {
       const int most = m < shape->kept ? box[m] : covered(m);
       field[m] = kNone;
-      if (most == box[m] && boxes[m] * box[m] == shape->modes[m].extent) continue;
+      if (most == box[m] && !lacking(m)) continue;
       field[m] = next, field_bits[m] = std::bit_width(unsigned(most - 1));
       next += field_bits[m] + 1;
       if (next > (m < shape->kept ? std::countr_zero(kVoid) : 16)) return false;

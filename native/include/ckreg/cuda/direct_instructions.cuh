@@ -42,6 +42,10 @@ CKREG_DEVICE void start_chunk(Place to, uint64_t from, int bytes) {
                : "memory");
 }
 
+CKREG_DEVICE void prefetch_to_l2(uint64_t address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 CKREG_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 template <class T>
@@ -54,10 +58,10 @@ CKREG_DEVICE T& global(uint64_t address) {
 // 16 x 8 x 8. `upper` and `lower` are the sums of the two groups of eight rows.
 template <class T>
 CKREG_DEVICE void multiply_fragments(float* upper, float* lower, const uint32_t* a, uint32_t b) {
-#define CKREG_MMA(type)                                                              \
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"            \
-               : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])      \
+#define CKREG_MMA(type)                                                         \
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type            \
+               ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"       \
+               : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1]) \
                : "r"(a[0]), "r"(a[1]), "r"(b))
   if constexpr (std::is_same_v<T, Half>) {
     CKREG_MMA("f16");

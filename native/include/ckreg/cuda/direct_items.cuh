@@ -60,7 +60,8 @@ struct Sums {
         for (int i = 0; i < kAs; i += 2)
 #pragma unroll
           for (int j = 0; j < kBs; ++j)
-            multiply_fragments<A>(at + 2 * (i * kBs + j), at + 2 * ((i + 1) * kBs + j), x + i, y[j]);
+            multiply_fragments<A>(at + 2 * (i * kBs + j), at + 2 * ((i + 1) * kBs + j), x + i,
+                                  y[j]);
       }
     } else {
       constexpr int kUnroll = kResults == 1 ? 4 : kPaired || kResults * sizeof(Acc) > 64 ? 1 : 2;
@@ -69,9 +70,11 @@ struct Sums {
         const Term term = plan.terms[k];
         Acc x[kAs], y[kBs];
 #pragma unroll
-        for (int i = 0; i < kAs; ++i) x[i] = convert<Acc>((a[i] + term.offset[kA]).template as<A>());
+        for (int i = 0; i < kAs; ++i)
+          x[i] = convert<Acc>((a[i] + term.offset[kA]).template as<A>());
 #pragma unroll
-        for (int j = 0; j < kBs; ++j) y[j] = convert<Acc>((b[j] + term.offset[kB]).template as<B>());
+        for (int j = 0; j < kBs; ++j)
+          y[j] = convert<Acc>((b[j] + term.offset[kB]).template as<B>());
         add_products(x, y, counts(term));
       }
     }

@@ -20,6 +20,7 @@ CKREG_DEVICE void describe(const Plan& plan, int64_t turn) {
   index = take_coordinate(split, plan.tiles);
   const int64_t k_box = split + step * plan.splits;
   uint32_t bias = plan.bias + (split < plan.splits && k_box < plan.k_boxes ? 0 : kVoid), length[3];
+  uint32_t flags = step == plan.visits - 1 ? Visit::kStores : 0;
   uint64_t address[3];
 #pragma unroll
   for (int t = 0; t < 3; ++t) address[t] = plan.rows[t].address, length[t] = plan.rows[t].length;
@@ -33,14 +34,16 @@ CKREG_DEVICE void describe(const Plan& plan, int64_t turn) {
     const int64_t at = take_coordinate(index, cut.count);
     const bool last = at == cut.count - 1;
     if (last) bias += cut.bias;
+    if (i == plan.overlapping_cut)
+      flags |= (at ? Visit::kLeavesStart : 0) | (last ? 0 : Visit::kLeavesEnd);
 #pragma unroll
     for (int t = 0; t < 3; ++t)
       address[t] += at * cut.stride[t], length[t] -= last ? cut.shortfall[t] : 0;
 #pragma unroll 1
     for (int d = 0; d < plan.epilogue.d_count; ++d)
-      visit.d_offset[d] += at * plan.box[cut.mode].value * plan.epilogue.ds[d].stride[cut.mode];
+      visit.d_offset[d] += at * cut.step * plan.epilogue.ds[d].stride[cut.mode];
   }
-  visit.bias = bias;
+  visit.bias = bias, visit.flags = flags;
 #pragma unroll
   for (int t = 0; t < 3; ++t) visit.address[t] = address[t], visit.length[t] = length[t];
 }
@@ -56,10 +59,12 @@ CKREG_DEVICE void fetch(const Plan& plan, int64_t turn) {
   if (visit.bias & kVoid) return;
   fetch_rows(plan, visit, kA, corner(plan, kA, turn));
   fetch_rows(plan, visit, kB, corner(plan, kB, turn));
+  if (plan.prefetches && visit.flags & Visit::kStores) prefetch_row_ends(plan, visit);
 }
 
 template <class Params, class A, class B, int kVariant>
-static __global__ void __launch_bounds__(kThreads, variant_of(kVariant).blocks(sizeof(Accumulator<A>)))
+static __global__ void __launch_bounds__(kThreads,
+                                         variant_of(kVariant).blocks(sizeof(Accumulator<A>)))
     direct_kernel(const __grid_constant__ Plan plan) {
   using Acc = Accumulator<A>;
   constexpr int kAhead = Visit::kRing / 2;
@@ -80,9 +85,10 @@ static __global__ void __launch_bounds__(kThreads, variant_of(kVariant).blocks(s
     // There are several items for a thread, or several visits for a unit, and never both.
 #pragma unroll 1
     for (uint32_t first = 0; first < plan.items.count; first += kThreads) {
-      
       // The vote tells the compiler that a warp keeps together, so terms stay in uniform registers.
-      const auto busy = [&] { return __any_sync(kWholeWarp, first + threadIdx.x < plan.items.count); };
+      const auto busy = [&] {
+        return __any_sync(kWholeWarp, first + threadIdx.x < plan.items.count);
+      };
       Item item = {0, Item::kIdle};
       if (busy()) item = shared<Item>(plan.items.table + (first + threadIdx.x) * sizeof(Item));
       Sums<A, B, kVariant> sums;

@@ -12,7 +12,7 @@
 
 namespace ckreg::cuda::direct {
 
-constexpr int kThreads = 256, kChunkBytes = 16;
+constexpr int kThreads = 256, kChunkBytes = 16, kSectorBytes = 32;
 constexpr int kMostRank = 16, kMostDs = 4, kMostSteps = 8;  // _direct.py refuses more
 constexpr int kMostRowDigits = 6, kMostItemDigits = 10, kMostTerms = 64, kMostRegisters = 8;
 constexpr int kMostResults = 32;
@@ -34,16 +34,17 @@ struct Variant {
   constexpr int blocks(int sum_size) const { return (results() + a + b) * sum_size > 160 ? 3 : 4; }
 };
 
-enum VariantName { kSingle, kPairs, kColumn, kSquare, kOblong, kFragments, kVariantCount };
+enum VariantName { kSingle, kPairs, kColumn, kSquare, kOblong, kThinMma, kWideMma, kVariantCount };
 
 CKREG_INLINE constexpr Variant variant_of(int name) {
-  constexpr Variant kAll[] = {{1, 1}, {8, 8, true}, {8, 1}, {4, 4}, {8, 4}, {4, 2, false, true}};
+  constexpr Variant kAll[] = {
+      {1, 1}, {8, 8, true}, {8, 1}, {4, 4}, {8, 4}, {4, 1, false, true}, {4, 2, false, true}};
   return kAll[name];
 }
 
 // By the operands' sizes in bytes.
 constexpr bool is_compiled(int name, int a, int b) {
-  return name == kOblong ? a == 4 : name != kFragments || (a == b && a != 4);
+  return name == kOblong ? a == 4 : !variant_of(name).tensor || (a == b && a != 4);
 }
 
 // Exact while the dividend times the divisor is under 2^31.
@@ -86,6 +87,7 @@ struct Rows {
 // A mode that has several boxes.
 struct Cut {
   int64_t count, stride[3];
+  uint32_t step;          // in indices
   uint32_t bias;          // added for the last box
   uint16_t shortfall[3];  // of its rows
   uint16_t mode;
@@ -131,8 +133,11 @@ struct Epilogue {
 // One box. A block has a ring of these, and describes half of it at a time.
 struct alignas(16) Visit {
   static constexpr int kRing = 32;
+  // Flags: whether the box before or after writes the sector in which a row of E starts or ends,
+  // and whether the tile is stored after this visit.
+  static constexpr uint32_t kLeavesStart = 1, kLeavesEnd = 2, kStores = 4;
   uint64_t address[3];
-  uint32_t bias, length[3];
+  uint32_t bias, length[3], flags;
   int64_t d_offset[kMostDs];
 };
 
@@ -142,6 +147,11 @@ struct Plan {
   uint32_t bias, guards, k_guards;
   uint32_t stage_bytes, ring;
   int kept_cuts, cut_count, term_count, kept_rank;
+  // Writing a part of a sector takes as long as writing several whole ones. So boxes may overlap
+  // along the mode that ends E's rows, and each then writes only whole sectors.
+  int overlapping_cut;
+  bool ragged_chunks;  // whether a row of E may start or end within one
+  bool prefetches;     // the sectors that are written in part
   bool b_is_one;
   bool copied;  // the result has its own dtype in shared memory, and leaves in chunks
   // Threads that share a sum leave their parts in as many images of the tile, this far apart.

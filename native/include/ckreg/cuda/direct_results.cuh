@@ -15,7 +15,8 @@ CKREG_DEVICE void fold_images(const Plan& plan) {
     images = (images + 15) / 16;
     const uint32_t apart = images * plan.image_bytes;
 #pragma unroll 1
-    for (uint32_t first = threadIdx.x * sizeof(Acc); first < apart; first += kThreads * sizeof(Acc)) {
+    for (uint32_t first = threadIdx.x * sizeof(Acc); first < apart;
+         first += kThreads * sizeof(Acc)) {
       Acc sum = 0;
 #pragma unroll 1
       for (uint32_t at = first; at < end; at += 4 * apart) {
@@ -82,10 +83,11 @@ CKREG_DEVICE void finish_tile(const Plan& plan, const Visit& visit) {
       x[j] = shared<Acc>(rows.data + row.shared + along * sizeof(Acc));
       addresses[j] = inside ? visit.address[kResult] + row.global + along * size : 0;
     }
-    finish(plan.epilogue, x, addresses, [&](int d, int64_t(&offsets)[kCount]) {
+    finish(plan.epilogue, x, addresses, [&](int d, int64_t (&offsets)[kCount]) {
       uint32_t rest[kCount];
 #pragma unroll
-      for (int j = 0; j < kCount; ++j) rest[j] = first + j * kThreads, offsets[j] = visit.d_offset[d];
+      for (int j = 0; j < kCount; ++j)
+        rest[j] = first + j * kThreads, offsets[j] = visit.d_offset[d];
 #pragma unroll 1
       for (int m = 0; m < plan.kept_rank; ++m)
 #pragma unroll
@@ -116,7 +118,7 @@ static __global__ void __launch_bounds__(kThreads)
   if (share || element >= totals.elements) return;
   const Modes modes = {totals.extent, totals.stride, greater(totals.rank, 1)};
   const uint64_t addresses[] = {totals.address + modes.offset(element)};
-  finish(totals.epilogue, x, addresses, [&](int d, int64_t(&offsets)[1]) {
+  finish(totals.epilogue, x, addresses, [&](int d, int64_t (&offsets)[1]) {
     offsets[0] = Modes{totals.extent, totals.epilogue.ds[d].stride, modes.rank}.offset(element);
   });
 }

@@ -22,6 +22,12 @@ CKREG_DEVICE void write_rows(const Rows& rows) {
   }
 }
 
+// In one instruction.
+CKREG_DEVICE Row row_at(Place table, uint32_t index) {
+  const uint4 words = (table + index * sizeof(Row)).as<uint4>();
+  return {int64_t(words.x | uint64_t(words.y) << 32), words.z, words.w};
+}
+
 // Calls `move(place, address, left, step)` for each of this thread's rows that is inside the
 // tensor. Its first chunk there starts `left` bytes before the row's end, and maybe before the
 // row's start. The next ones are `step` apart.
@@ -29,6 +35,7 @@ CKREG_DEVICE void for_each_row(const Plan& plan, const Visit& visit, int tensor,
                                auto move) {
   const Rows& rows = plan.rows[tensor];
   const int step = kChunkBytes << rows.lane_bits, own = threadIdx.x * kChunkBytes & (step - 1);
+  if (threadIdx.x >> rows.lane_bits >= rows.count) return;
   const uint64_t address = visit.address[tensor] + own;
   const Place place = Place::of(corner + own), table = Place::of(rows.table);
   const uint32_t bias = visit.bias;
@@ -36,8 +43,7 @@ CKREG_DEVICE void for_each_row(const Plan& plan, const Visit& visit, int tensor,
 #pragma unroll 1
   for (uint32_t index = threadIdx.x >> rows.lane_bits; index < rows.count;
        index += kThreads >> rows.lane_bits) {
-    const uint4 words = (table + index * sizeof(Row)).as<uint4>();
-    const Row row = {int64_t(words.x | uint64_t(words.y) << 32), words.z, words.w};
+    const Row row = row_at(table, index);
     const uint64_t first = address + row.global;
     const int before = first % kChunkBytes;
     move(place + (row.shared - before), first - before,
@@ -54,25 +60,56 @@ CKREG_DEVICE void fetch_rows(const Plan& plan, const Visit& visit, int side, uin
   });
 }
 
+// L2 must read a sector before it can take a part of one.
+CKREG_DEVICE void prefetch_row_ends(const Plan& plan, const Visit& visit) {
+  const Rows& rows = plan.rows[kResult];
+  const bool end = threadIdx.x % 2;
+  if (visit.flags & (end ? Visit::kLeavesEnd : Visit::kLeavesStart)) return;
+#pragma unroll 1
+  for (uint32_t index = threadIdx.x / 2; index < rows.count; index += kThreads / 2) {
+    const Row row = row_at(Place::of(rows.table), index);
+    const uint64_t edge = visit.address[kResult] + row.global + (end ? visit.length[kResult] : 0);
+    if (edge % kSectorBytes && !((row.coordinates + visit.bias) & plan.guards))
+      prefetch_to_l2(edge - end);
+  }
+}
+
+// The parts of chunks at the rows' ends. Neighbouring lanes store one together, as one request.
+template <class Element>
+CKREG_DEVICE void store_row_ends(const Plan& plan, const Visit& visit, uint32_t corner) {
+  constexpr int kLanes = kChunkBytes / sizeof(Element);
+  const Rows& rows = plan.rows[kResult];
+  const bool end = threadIdx.x / kLanes % 2;
+  if (visit.flags & (end ? Visit::kLeavesEnd : Visit::kLeavesStart)) return;
+  const uint32_t length = visit.length[kResult], bias = visit.bias, edge = end ? length : 0;
+  const uint64_t address = visit.address[kResult];
+  const Place table = Place::of(rows.table), place = Place::of(corner);
+#pragma unroll 2
+  for (uint32_t index = threadIdx.x / (2 * kLanes); index < rows.count;
+       index += kThreads / (2 * kLanes)) {
+    const Row row = row_at(table, index);
+    const uint32_t within = (corner + row.shared + edge) % kChunkBytes;
+    const uint32_t along = edge - within + threadIdx.x % kLanes * sizeof(Element);
+    if (within && along < length && !((row.coordinates + bias) & plan.guards))
+      global<Element>(address + row.global + along) =
+          (place + (row.shared + along)).template as<Element>();
+  }
+}
+
 // For a tile that shared memory holds in the result's dtype, whose size is a multiple of Element's.
 template <class Element>
 CKREG_DEVICE void store_rows(const Plan& plan, const Visit& visit, uint32_t corner) {
   const int length = visit.length[kResult];
+  const int least = visit.flags & Visit::kLeavesEnd ? kSectorBytes : kChunkBytes;
+  const int most = visit.flags & Visit::kLeavesStart ? length - kChunkBytes : length;
   for_each_row(plan, visit, kResult, corner, [&](Place place, uint64_t to, int left, int step) {
+    const bool second = to & kChunkBytes;  // of its sector, as all of this thread's are
+    if (left > (second ? most : length)) left -= step, place = place + step, to += step;
 #pragma unroll 1
-    for (; left > 0; left -= step, place = place + step, to += step) {
-      const uint4 chunk = place.as<uint4>();
-      if (left >= kChunkBytes && left <= length) {
-        global<uint4>(to) = chunk;
-        continue;
-      }
-      const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-      for (int at = 0; at < kChunkBytes; at += sizeof(Element))
-        if (uint32_t(left - 1 - at) < uint32_t(length))
-          global<Element>(to + at) = Element(words[at / 4] >> at % 4 * 8);
-    }
+    for (; left >= (second ? kChunkBytes : least); left -= step, place = place + step, to += step)
+      global<uint4>(to) = place.as<uint4>();
   });
+  if (plan.ragged_chunks) store_row_ends<Element>(plan, visit, corner);
 }
 
 }  // namespace ckreg::cuda::direct

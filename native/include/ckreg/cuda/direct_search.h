@@ -16,6 +16,9 @@ struct Found {
   int blocks;  // on a multiprocessor
 };
 
+// The first box: with long rows and all of K, with long rows alone, or with neither.
+enum Start { kWholeSums, kLongRows, kOneElement };
+
 // For one variant, and one order of the operands.
 class Search {
  public:
@@ -28,16 +31,20 @@ class Search {
         weights_(weights) {}
 
   // Nothing if it cannot do better than `bound` cycles.
-  std::optional<Found> run(bool shares_sums, double bound) const {
-    Choice choice = {variant_, shares_sums};
-    for (int m = 0; m < shape_.rank(); ++m) {
-      const int64_t extent = m < shape_.kept || shares_sums ? 1 : shape_.modes[m].extent;
-      if (extent > kMostElements) return {};
-      choice.box[m] = int(extent);
+  std::optional<Found> run(Start start, double bound) const {
+    Choice choice = {variant_, start == kWholeSums ? kMostElements : kLeastTerms[0]};
+    std::fill_n(choice.box, shape_.rank(), 1);
+    if (start == kWholeSums) {
+      for (int m = shape_.kept; m < shape_.rank(); ++m) {
+        if (shape_.modes[m].extent > kMostElements) return {};
+        choice.box[m] = int(shape_.modes[m].extent);
+      }
     }
     double cycles = hoped(choice);
     if (cycles == kNever) return {};
+    if (start != kOneElement) lengthen_rows(choice, cycles);
     while (grow(choice, cycles));
+    if (cycles > bound * 2) return {};
     while (reshape(choice, cycles));
     if (cycles >= bound) return {};
     const Found found = spread(choice, cycles);
@@ -59,6 +66,7 @@ class Search {
  private:
   static constexpr double kNever = std::numeric_limits<double>::infinity();
   static constexpr double kNearEnough = 1.01;
+  static constexpr int kLeastTerms[] = {4, 16, kMostElements};
   static constexpr int kReservedBytes = 1024;  // which CUDA takes for each block
 
   Forecast time(const Draft& draft, const int (&turns)[3]) const {
@@ -67,15 +75,41 @@ class Search {
     return forecast(usage, card_, weights_);
   }
 
-  // With no conflicts, and with room left to pad the rows.
-  double hoped(const Choice& choice) const {
-    Draft draft(shape_, choice);
-    if (!draft.complete(budget_)) return kNever;
-    const auto& [a, b, e] = draft.regions;
-    if (draft.shared_bytes() + (2 * (a.rows + b.rows) + e.rows) * kChunkBytes > budget_)
-      return kNever;
-    return time(draft, {least_turns(draft, kA), least_turns(draft, kB), least_turns(draft, kResult)})
-        .cycles;
+  // With no conflicts, and with room left to pad the rows. It also decides whether boxes overlap.
+  double hoped(Choice& choice) const {
+    bool ragged = false;
+    const auto with = [&](bool overlaps) {
+      choice.overlaps = overlaps;
+      Draft draft(shape_, choice);
+      if (!draft.complete(budget_)) return kNever;
+      const auto& [a, b, e] = draft.regions;
+      if (draft.shared_bytes() + (2 * (a.rows + b.rows) + e.rows) * kChunkBytes > budget_)
+        return kNever;
+      ragged = draft.copied && e.granule < kSectorBytes;
+      const auto least = [&](int tensor) { return least_turns(draft, tensor); };
+      return time(draft, {least(kA), least(kB), least(kResult)}).cycles;
+    };
+    const double apart = with(false), overlapping = ragged ? with(true) : kNever;
+    choice.overlaps = overlapping < apart;
+    return lesser(apart, overlapping);
+  }
+
+  // Growing by gain alone can fill the box before a short mode is whole, and leave its rows short.
+  void lengthen_rows(Choice& choice, double& cycles) const {
+    const double most = std::ranges::max(shape_.bytes);
+    for (const int tensor : {kResult, shape_.larger_operand(), 1 - shape_.larger_operand()}) {
+      int run = shape_.size(tensor);
+      for (const int m : shape_.order[tensor]) {
+        if (run >= 128 || shape_.bytes[tensor] < most / 32) break;
+        const int wanted = parts(128, run);
+        const int64_t extent = shape_.modes[m].extent;
+        Choice tried = choice;
+        tried.box[m] = greater(tried.box[m], extent <= 4 * wanted ? int(extent) : even(m, wanted));
+        const double time = hoped(tried);
+        if (time == kNever) break;
+        choice = tried, cycles = time, run *= tried.box[m];
+      }
+    }
   }
 
   // A box near `wanted` that cuts the mode evenly, and keeps its rows aligned.
@@ -104,34 +138,38 @@ class Search {
 
   // Enlarges the mode that gains the most for its growth.
   bool grow(Choice& choice, double& cycles) const {
-    int best_mode = kNone, best_box = 0;
-    double best_gain = 0, best_cycles = cycles;
+    const Choice before = choice;
+    const double slower = cycles;
+    double best_gain = 0;
     for (int m = 0; m < shape_.rank(); ++m) {
-      const int box = choice.box[m];
       const int64_t extent = shape_.modes[m].extent;
-      if (box == extent) continue;
-      const int next = larger(m, box, false);
-      for (const int tried : {next, next < extent && extent <= 4 * next ? int(extent) : 0}) {
-        if (!tried) continue;
-        choice.box[m] = tried;
-        const double time = hoped(choice), gain = (cycles - time) / std::log(double(tried) / box);
-        if (gain > best_gain) best_mode = m, best_box = tried, best_gain = gain, best_cycles = time;
+      if (before.box[m] == extent) continue;
+      const int next = larger(m, before.box[m], false);
+      for (const int box : {next, next < extent && extent <= 4 * next ? int(extent) : 0}) {
+        if (!box) continue;
+        Choice tried = before;
+        tried.box[m] = box;
+        const double time = hoped(tried);
+        const double gain = (slower - time) / std::log(double(box) / before.box[m]);
+        if (gain > best_gain) choice = tried, cycles = time, best_gain = gain;
       }
-      choice.box[m] = box;
     }
-    if (best_mode == kNone) return false;
-    choice.box[best_mode] = best_box, cycles = best_cycles;
-    return true;
+    return best_gain > 0;
   }
 
   // Resizes one mode, or enlarges one at another's expense.
   bool reshape(Choice& choice, double& cycles) const {
     const double before = cycles;
-    const auto attempt = [&](const Choice& tried) {
+    const auto attempt = [&](Choice tried) {
       const double time = hoped(tried);
       if (time < cycles) choice = tried, cycles = time;
       return time < kNever;
     };
+    for (const int least_terms : kLeastTerms) {
+      Choice tried = choice;
+      tried.least_terms = least_terms;
+      if (shape_.kept < shape_.rank() && least_terms != choice.least_terms) attempt(tried);
+    }
     for (int up = 0; up < shape_.rank(); ++up) {
       if (choice.box[up] > 1) {
         Choice tried = choice;
@@ -202,7 +240,8 @@ class Search {
       for (int i = 0, lanes = 1; i < digit_count && lanes < kWarp; lanes *= digits[i++].extent) {
         const int m = digits[i].mode[tensor];
         const int place = int(std::ranges::find(order, m) - order.begin());
-        if (m != kImage && (place == int(order.size()) || (!place && draft.regions[tensor].row_rank)))
+        if (m != kImage &&
+            (place == int(order.size()) || (!place && draft.regions[tensor].row_rank)))
           continue;
         int& row_rank = draft.row_rank[tensor];
         uint8_t& padding = draft.padding[tensor][m];
@@ -232,20 +271,27 @@ class Search {
 // A box of one element always runs, so there is an answer.
 inline Found search(const std::vector<Shape>& shapes, const Card& card, const Weights& weights) {
   std::optional<Found> best;
-  for (const int variant : {kFragments, kOblong, kSquare, kColumn, kPairs, kSingle}) {
+  const auto attempt = [&](const Shape& shape, int variant, int blocks, double share) {
+    const Search each(shape, variant, blocks, card, weights);
+    for (const Start start : {kWholeSums, kLongRows, kOneElement}) {
+      const double bound = best ? best->forecast.cycles * share : HUGE_VAL;
+      if (each.least() * 1.03 > bound) return;
+      if (start == kLongRows && shape.kept == shape.rank()) continue;
+      if (const auto found = each.run(start, bound)) best = found;
+    }
+  };
+  for (const int variant : {kThinMma, kWideMma, kOblong, kSquare, kColumn, kPairs, kSingle}) {
     const Variant kind = variant_of(variant);
     for (const Shape& shape : shapes) {
-      if (!is_compiled(variant, shape.size(kA), shape.size(kB))) continue;
-      const Search each(shape, variant, kind.blocks(shape.sum_size()), card, weights);
-      for (const bool shares_sums : {false, true}) {
-        const double bound = best ? best->forecast.cycles : HUGE_VAL;
-        if ((shares_sums && shape.kept == shape.rank()) || each.least() * 1.02 > bound) continue;
-        if (const auto found = each.run(shares_sums, bound)) best = found;
-      }
+      if (is_compiled(variant, shape.size(kA), shape.size(kB)))
+        attempt(shape, variant, kind.blocks(shape.sum_size()), 1);
       if (kind.a == kind.b) break;
     }
   }
-  return best.value();
+  // Fewer blocks have room for larger boxes. They keep memory less busy, so a tie goes to more.
+  for (int blocks = best.value().blocks - 1; blocks >= 2; --blocks)
+    attempt(*best->draft.shape, best->draft.variant, blocks, 0.97);
+  return *best;
 }
 
 }  // namespace ckreg::cuda::direct

@@ -41,7 +41,8 @@ struct Shape {
         step_count(problem.step_count()),
         d_count(int(problem.header->d_count)) {
     if (d_count > kMostDs || step_count > kMostSteps || problem.first_d() != 2)
-      throw std::invalid_argument("the direct core takes no more steps or tensors than it declares");
+      throw std::invalid_argument(
+          "the direct core takes no more steps or tensors than it declares");
     for (int tensor = 0; tensor < 3; ++tensor) {
       dtype[tensor] = problem.dtype(slot[tensor]);
       aligned[tensor] = problem.header->family[1 + tensor];
@@ -113,6 +114,8 @@ struct Shape {
       return std::pair(mode.summed, pace(mode.stride[mode.summed ? larger_operand() : kResult]));
     });
     kept = int(std::ranges::count(modes, false, &Mode::summed));
+    // A vector is a matrix of one column, to an mma.
+    if (kept < rank() && rank() < kMostRank) modes.insert(modes.begin() + kept++, Mode{1});
     for (int tensor = 0; tensor < 3; ++tensor) {
       for (int i = 0; i < rank(); ++i)
         if (tensor == kResult ? i < kept : modes[i].stride[tensor] != 0) order[tensor].push_back(i);

@@ -8,7 +8,10 @@ namespace ckreg::cuda::direct {
 class Writer {
  public:
   Writer(const Problem& problem, const Found& found)
-      : problem_(problem), draft_(found.draft), shape_(*draft_.shape), splits_(found.forecast.splits) {}
+      : problem_(problem),
+        draft_(found.draft),
+        shape_(*draft_.shape),
+        splits_(found.forecast.splits) {}
 
   Plan plan() const {
     Plan plan = {};
@@ -17,6 +20,7 @@ class Writer {
     plan.visits = ceil_div(draft_.k_boxes, splits_);
     plan.split_stride = shape_.results * shape_.sum_size();
     plan.b_is_one = shape_.b_is_one, plan.copied = draft_.copied;
+    plan.overlapping_cut = kNone;
     plan.images = draft_.images;
     plan.image_bytes = draft_.images > 1 ? draft_.regions[kResult].stride[kImage] : 0;
     plan.kept_rank = shape_.kept;
@@ -29,6 +33,12 @@ class Writer {
     plan.items = items();
     place_in_shared_memory(plan);
     write_fields(plan), write_cuts(plan), write_registers(plan), write_terms(plan);
+    int ends = draft_.regions[kResult].granule | draft_.regions[kResult].length;
+    for (const Cut& cut : plan.cuts) ends |= cut.shortfall[kResult];
+    plan.ragged_chunks = ends % kChunkBytes;
+    // Prefetching pays only where such sectors take most of the time.
+    const Usage usage = usage_of(draft_, {1, 1, 1});
+    plan.prefetches = plan.copied && usage.ragged_runs * Weights().ragged_run > usage.bytes;
     return plan;
   }
 
@@ -65,7 +75,8 @@ class Writer {
     std::copy_n(problem_.epilogue(), shape_.step_count, epilogue.steps);
     for (int d = 0; d < shape_.d_count; ++d) {
       epilogue.ds[d].dtype = problem_.dtype(problem_.first_d() + d);
-      for (int m = 0; m < shape_.kept; ++m) epilogue.ds[d].stride[m] = shape_.modes[m].stride[3 + d];
+      for (int m = 0; m < shape_.kept; ++m)
+        epilogue.ds[d].stride[m] = shape_.modes[m].stride[3 + d];
     }
     return epilogue;
   }
@@ -144,13 +155,18 @@ class Writer {
     std::vector<int> cut;
     for (int m = 0; m < shape_.rank(); ++m)
       if (draft_.boxes[m] > 1) cut.push_back(m);
-    std::ranges::stable_sort(cut, {}, [&](int m) { return std::pair(m >= shape_.kept, -affinity(m)); });
+    std::ranges::stable_sort(cut, {},
+                             [&](int m) { return std::pair(m >= shape_.kept, -affinity(m)); });
     for (const int m : cut) {
-      const uint32_t lacking = uint32_t(draft_.boxes[m] * draft_.box[m] - shape_.modes[m].extent);
+      const uint32_t lacking = draft_.lacking(m);
+      if (m == draft_.overlapping) plan.overlapping_cut = plan.cut_count;
       Cut& each = plan.cuts[plan.cut_count++];
-      each = {.count = draft_.boxes[m], .bias = lacking * coordinate(m), .mode = uint16_t(m)};
+      each = {.count = draft_.boxes[m],
+              .step = uint32_t(draft_.step(m)),
+              .bias = lacking * coordinate(m),
+              .mode = uint16_t(m)};
       for (int tensor = 0; tensor < 3; ++tensor) {
-        each.stride[tensor] = global_stride(tensor, m) * draft_.box[m];
+        each.stride[tensor] = global_stride(tensor, m) * draft_.step(m);
         const int rank = draft_.regions[tensor].row_rank;
         if (rank && shape_.order[tensor][rank - 1] == m)
           each.shortfall[tensor] = uint16_t(lacking * shared_stride(tensor, m));
