@@ -9,7 +9,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import choice, cliffs, contest, everyday, fusion, host_time, timing, workloads
+from benchmarks import (
+    choice,
+    cliffs,
+    contest,
+    everyday,
+    fusion,
+    host_time,
+    threads,
+    timing,
+    workloads,
+)
 
 _PARTS = {
     "standard": "the workloads of each family",
@@ -20,6 +30,7 @@ _PARTS = {
     "fusion": "a prefill with and without a bias and GELU",
     "choice": "the untuned choice beside the best instance",
     "host": "the host's time for one call",
+    "threads": "a product on the CPU beside other threads and processes",
     "layer": "a whole layer of experts beside transformers'",
 }
 
@@ -51,6 +62,9 @@ def main(arguments: list[str]) -> None:
                 choice.main(device, options.seed)
             elif part == "host":
                 host_time.main(device)
+            elif part == "threads":
+                if device == "cpu":
+                    threads.main()
             else:
                 from benchmarks import expert_layer  # no other part needs transformers
 

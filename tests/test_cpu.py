@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import multiprocessing
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ from support import (
     factory,
     for_each_instance,
     poisoned,
+    run_alone,
     supporting,
     whole,
     wide,
@@ -91,6 +93,17 @@ def test_edges_of_every_block(a_type, b_type, orders):
         ("bsk,hdk->bhsd", {"b": 2, "s": 21, "h": 5, "d": 48, "k": 1100}, 1),
         ("bsk,hdk->bhsd", {"b": 2, "s": 21, "h": 5, "d": 24, "k": 1101}, 2),
         ("bsm,bsn->mn", {"b": 9, "s": 1001, "m": 53, "n": 41}, 1),
+        # E is contiguous along the batches, along the rows, and in short runs.
+        ("bmk,bkn->mnb", {"b": 37, "m": 70, "n": 150, "k": 9}, 1),
+        ("cbmk,bckn->mcnb", {"b": 5, "c": 3, "m": 11, "n": 19, "k": 700}, 1),
+        ("bmk,bk->mb", {"b": 2, "m": 50, "k": 7}, 1),
+        ("mk,nk->mn", {"m": 32, "n": 301, "k": 200}, 1),
+        ("bged,cafg->fedcba", {"a": 12, "b": 12, "c": 3, "d": 5, "e": 4, "f": 3, "g": 24}, 1),
+        # Tiles of many batches, with B read in place, and operands that are gathered.
+        ("bij,bjk->bik", {"b": 300, "i": 23, "j": 16, "k": 41}, 1),
+        ("mk,kn->mn", {"m": 13, "n": 130, "k": 1100}, 1),
+        ("mkb,knb->bmn", {"b": 3, "m": 50, "n": 110, "k": 35}, 1),
+        ("km,kn->mn", {"m": 410, "n": 301, "k": 603}, 1),
     ],
 )
 def test_blocks_that_cut_through_modes(dtype, spec, sizes, k_batch):
@@ -117,6 +130,26 @@ def test_gates_in_tiles_that_fill_the_buffers(dtype, gate, m, n, k, order):
         a, b[None], [m], epilogue=[("gated", "relu", gate)], out=out
     )
     assert_exact(argument, [out], [gates.clip(0) * ups])
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("values", [(-128, 127), (-128, -128), (127, 127)])
+@pytest.mark.parametrize(
+    ("spec", "sizes", "k_batch"),
+    [
+        ("mk,nk->mn", {"m": 13, "n": 70, "k": 4301}, 1),
+        ("km,kn->mn", {"m": 53, "n": 70, "k": 1030}, 3),
+        ("amc,cna->mn", {"m": 50, "n": 21, "a": 33, "c": 19}, 1),
+        ("mkb,knb->mnb", {"b": 3, "m": 9, "n": 17, "k": 35}, 1),
+    ],
+)
+def test_int8_products_never_saturate(values, spec, sizes, k_batch):
+    random = np.random.default_rng(0)
+    shapes = [[sizes[index] for index in term] for term in spec.replace("->", ",").split(",")]
+    a, b = (fenced(random.integers(*values, shape, np.int8, True)) for shape in shapes[:2])
+    out = fenced(np.zeros(shapes[2], np.int32))
+    argument = ckreg.Contraction(spec, a, b, out=out, k_batch=k_batch)
+    assert_exact(argument, [out], [np.einsum(spec, wide(a), wide(b), optimize=True)])
 
 
 @pytest.mark.small
@@ -228,6 +261,45 @@ def test_the_number_of_threads_changes_no_bit(dtype):
         for argument in threaded_problems(dtype):
             for instance in supporting(argument):
                 assert len(pool.submit(set, results(instance, argument)).result()) == 1, instance.id
+
+
+needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+LAUNCHES = """
+import ctypes, os, signal, time
+a = whole((300, 300), np.float32)
+argument = ckreg.Contraction("mk,kn", a, a)
+own = next(each for each in supporting(argument) if "/v" in each.id)
+before = set(os.listdir("/proc/self/task"))
+for _ in range(3):
+    expected = own.launch(argument)
+    time.sleep(0.1)  # OpenMP's threads stop spinning
+started = set(os.listdir("/proc/self/task")) - before
+"""
+
+
+@needs_two_cores
+def test_no_more_threads_start_than_there_are_cores(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "64")
+    pinning = "import os\nos.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])"
+    run_alone(pinning + LAUNCHES + "assert len(started) == 1, started")
+
+
+@needs_two_cores
+def test_a_launch_does_not_wait_for_threads_that_never_come(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    run_alone(
+        LAUNCHES
+        + """
+assert started
+libc = ctypes.CDLL(None)
+libc.signal(signal.SIGUSR1, libc.pause)  # the thread that gets it sleeps for good
+for thread in started:
+    assert libc.tgkill(os.getpid(), int(thread), signal.SIGUSR1) == 0
+time.sleep(0.2)
+signal.alarm(30)
+os._exit(not np.array_equal(own.launch(argument), expected))
+"""
+    )
 
 
 def test_many_threads_launch_at_once():

@@ -1,7 +1,5 @@
 #include "cpu_host.h"
 
-#include <omp.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -17,11 +15,6 @@ namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kScratchBytes = 2 * kHugePage;
-
-// A child would wait for OpenMP threads that it does not have, even if another library started
-// them.
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
 // Read at load, since a fork could copy the lock of a function's static while it is held.
 const int64_t l2_bytes = [] {
@@ -47,9 +40,9 @@ Scratch carve(char* memory) {
     return start;
   };
   return {static_cast<int64_t*>(take(2 * kMaxColumns * sizeof(int64_t))),
-          static_cast<Request*>(take(3 * kMaxRequests * sizeof(Request))),
+          static_cast<Request*>(take(2 * kMaxRequests * sizeof(Request))),
           take(kMaxColumns * sizeof(double)),
-          take(kBandRows * kMaxPackedDepth * sizeof(double)),
+          take(kBandRows * (kMaxPackedDepth + 16) * sizeof(double)),
           take(kMaxBlockBytes),
           take(kMaxBlockBytes),
           take(kMaxBlockBytes)};
@@ -72,8 +65,6 @@ const Scratch* team_scratch(int threads) {
   }
   return team.data();
 }
-
-int available_threads() { return omp_in_parallel() ? 1 : omp_get_max_threads(); }
 
 int64_t l2_cache_bytes() { return l2_bytes; }
 

@@ -1,4 +1,4 @@
-// What the CPU core needs from the machine: threads, scratch memory and the size of a cache.
+// What the CPU core needs from the machine: scratch memory and the size of a cache.
 #pragma once
 
 #include <cstdlib>
@@ -20,7 +20,6 @@ Memory allocate(int64_t bytes, int64_t alignment);
 // failure is known before the team starts and launches from other threads share nothing.
 const Scratch* team_scratch(int threads);
 
-int available_threads();
 int64_t l2_cache_bytes();
 
 }  // namespace ckreg::cpu

@@ -1,9 +1,11 @@
 #include "cpu_partition.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "cpu_host.h"
+#include "cpu_shape.h"
 
 namespace ckreg::cpu {
 namespace {
@@ -19,111 +21,102 @@ int64_t even_part(int64_t total, int64_t limit, int64_t unit) {
 
 int64_t round_down(int64_t value, int64_t unit) { return std::max(unit, value / unit * unit); }
 
-// A slice as the tile code sees it.
-struct Shape {
-  bool transposed;
-  int blocks;  // of sums, in a tile
-  int64_t rows, columns, depth;
-  Modes right_columns, right_depth;
-  int left_bytes;  // of an element of the left operand, or zero if it must be gathered
-
-  Shape(const Problem& problem, const Slice& slice, bool transposed)
-      : transposed(transposed), blocks(sum_blocks(problem)) {
-    const Group group = problem.group(slice.group);
-    const int right = problem.operand(transposed ? kA : kB);
-    rows = slice.m_end - slice.m_begin;
-    columns = group.extent(kN) / blocks;
-    if (transposed) std::swap(rows, columns);
-    depth = slice.zero ? 0 : slice.k_end - slice.k_begin;
-    right_columns = group.modes(right, transposed ? kM : kN);
-    right_depth = group.modes(right, kK);
-    const int left = problem.operand(transposed ? kB : kA);
-    left_bytes = is_contiguous(group.modes(left, kK)) ? size_of(problem.dtype(left)) : 0;
-  }
-
-  Method streaming_method() const {
-    const bool along_columns = right_columns.stride[0] == 1 && right_depth.stride[0] != 1;
-    return along_columns ? Method::scaled_vectors : Method::dot_products;
-  }
-
-  bool streams_well(const TileCore& core) const {
-    if (rows > core.stream_rows) return false;
-    if (streaming_method() == Method::scaled_vectors)
-      return rows <= 6 && columns >= 4 * core.lanes && is_contiguous(right_columns);
-    // A dot product ends in a sum across lanes, which a short K does not repay. Each pass reads the
-    // left rows again, so they must stay in the cache.
-    return right_depth.stride[0] == 1 && rows * core.lanes <= depth &&
-           (rows <= 8 || rows * depth * core.operand_bytes <= l2_cache_bytes() / 2);
-  }
-};
-
-// Vectors run along the axis that E is contiguous in, unless it is too short to fill them.
-Shape orient(const Problem& problem, const Slice& slice, const TileCore& core) {
-  if (problem.header->gate != Gate::none) return Shape(problem, slice, false);
-  const Group group = problem.group(slice.group);
-  const bool transposed =
-      group.modes(problem.e(), kM).stride[0] == 1 && group.modes(problem.e(), kN).stride[0] != 1;
-  const Shape natural(problem, slice, transposed);
-  if (natural.columns * 2 > core.lanes || natural.rows <= natural.columns) return natural;
-  const Shape other(problem, slice, !transposed);
-  return other.streams_well(core) || !core.strip_rows ? other : natural;
-}
-
 // A small result with a long K has too few tiles for the threads, so it is split unasked.
-int64_t split_count(const Problem& problem, const Slice& slice, const Shape& shape) {
+int64_t split_count(const MergedProblem& problem, const Slice& slice, const Shape& shape) {
   const int64_t asked = problem.header->k_batch;
   if (asked > 1) return std::clamp<int64_t>(shape.depth, 1, asked);
-  const Group group = problem.group(slice.group);
+  const MergedGroup group = problem.group(slice.group);
   const double results = double(group.extent(kBatch)) * group.extent(kM) * group.extent(kN);
   if (problem.header->groups > 1 || results > kMostSplitSums / 8) return 1;
   return std::clamp<int64_t>(std::min<double>(shape.depth / 2048, kMostSplitSums / results), 1, 64);
 }
 
+// In elements. The packed block shares the L2 cache with those that are on their way, which matter
+// less the more rows pass over it.
+int64_t block_size(const Shape& shape, const TileCore& core) {
+  const int parts = shape.rows >= 256 || shape.copies_left(core) ? 2 : 4;
+  return std::min(l2_cache_bytes() / parts / core.operand_bytes,
+                  kMaxBlockBytes / core.packing_bytes * 3 / 4);
+}
+
 int64_t packed_depth_step(const Shape& shape, const TileCore& core, int64_t splits) {
-  int64_t deepest = 512 * 4 / core.operand_bytes;
+  const int64_t depth = ceil_div(shape.depth, splits);
+  if (depth <= 64) return depth;
+  const int64_t most = kMaxPackedDepth * core.sum_bytes / core.packing_bytes;
+  int64_t deepest =
+      std::min<int64_t>(most, core.operand_bytes == 8 ? 384 : 2048 / core.operand_bytes);
+  // One K tile leaves no sums to carry, and is worth narrower tiles.
+  const int64_t narrowest = std::min<int64_t>(shape.columns, 8 * core.lanes);
+  if (depth <= most && depth * narrowest <= block_size(shape, core)) deepest = most;
+  // Each column tile copies the left operand anew, which costs more than carrying sums.
+  if (shape.copies_left(core) && shape.left_depth.stride[0] != 1) {
+    const int64_t columns = round_up(std::min<int64_t>(shape.columns, 512), core.panel_columns);
+    deepest = std::clamp<int64_t>(block_size(shape, core) / columns, 192, deepest);
+  }
   // Lines along the columns are best read whole. Few rows have few sums to carry between K tiles.
-  if (shape.streaming_method() == Method::scaled_vectors && shape.columns > 256)
+  if (shape.streaming_method() == Method::scaled_vectors && shape.columns > 256 && shape.rows < 128)
     deepest = std::clamp<int64_t>(4 * shape.rows, 64, 256) * core.sum_bytes / core.operand_bytes;
-  // If the right operand is contiguous along a later mode of K, a K tile holds whole runs of it.
-  const int64_t run = UnitMode::of(shape.right_depth).period * 16;
+  // If an operand is contiguous along a later mode of K, a K tile holds whole runs of it.
+  const int64_t run =
+      std::max(UnitMode::of(shape.right_depth).period, UnitMode::of(shape.left_depth).period) * 16;
   const int64_t unit = run > 16 && run <= kMaxPackedDepth ? run : 16;
-  return even_part(ceil_div(shape.depth, splits), round_down(deepest, unit), unit);
+  return even_part(depth, round_down(deepest, unit), unit);
+}
+
+// The batches that a tile must hold to write E in vectors along them, or zero.
+int64_t batches_across(const MergedProblem& problem, const Slice& slice, const Shape& shape) {
+  const Modes batches = problem.group(slice.group).modes(problem.e(), kBatch);
+  const bool widens = problem.dtype(0) == DType::i8 && problem.dtype(problem.e()) != DType::i32;
+  if (batches.stride[0] != 1 || slice.batch_end - slice.batch_begin < 2 || widens ||
+      problem.header->gate != Gate::none || shape.depth > 1024)
+    return 0;
+  return batches.extent[0] <= 32 ? batches.extent[0] : 16;
 }
 
 void size_packed_tiles(const Shape& shape, const TileCore& core, int64_t pieces, Partition& cut) {
-  const int64_t depth = ceil_div(shape.depth, cut.splits), width = core.panel_columns;
-  const int64_t capacity = kMaxBlockBytes / core.sum_bytes;
+  const int64_t width = core.panel_columns, capacity = kMaxBlockBytes / core.sum_bytes;
+  const int64_t sharers = ceil_div(pieces, kTilesPerThread);
   cut.depth_step = packed_depth_step(shape, core, cut.splits);
+  const bool carries = ceil_div(shape.depth, cut.splits) > cut.depth_step || shape.blocks > 1;
+  cut.keeps_right = !carries && cut.splits == 1 && !cut.across_batches;
 
-  // The packed block shares the L2 cache with the blocks that are on their way. A left operand that
-  // is copied for each tile deserves wider ones.
-  const bool copies_left = shape.left_bytes != core.operand_bytes;
-  const int64_t cached =
-      std::min(l2_cache_bytes() / (copies_left ? 2 : 4) / core.operand_bytes, capacity * 3 / 4);
-  int64_t unit = width;
-  int64_t widest = std::min(cached / std::max<int64_t>(cut.depth_step, 1),
-                            shape.blocks > 1 ? 1024 : kMaxColumns);
+  // A short K counts as 32 deep, since packing pads it.
+  int64_t unit = width, widest = block_size(shape, core) / std::max<int64_t>(cut.depth_step, 32);
+  widest = std::min<int64_t>(widest, 1024);
+  // The sums of all batches wait in the L2 cache.
+  const int64_t area =
+      std::min(l2_cache_bytes(), kMaxBlockBytes) / 2 / core.sum_bytes / cut.tile_batches;
+  if (cut.across_batches) widest = std::min(widest, area / std::min<int64_t>(shape.rows, 64));
   // If the right operand is contiguous along a later mode, a tile should hold whole runs of it.
   const int64_t run = UnitMode::of(shape.right_columns).period * 16;
   if (run > 16 && run <= widest)
     unit = std::lcm(run, width) <= widest ? std::lcm(run, width) : unit;
   cut.tile_columns = even_part(shape.columns, round_down(widest, unit), unit);
 
-  // More column tiles only read the left operand again. More row tiles pack the right one again.
-  if (pieces > 1) {
-    const int64_t narrowest = round_up(shape.rows < 512 ? 64 : copies_left ? 256 : 128, unit);
-    const int64_t wanted = std::max(narrowest, round_up(ceil_div(shape.columns, pieces), unit));
-    if (wanted < cut.tile_columns) cut.tile_columns = even_part(shape.columns, wanted, unit);
-    pieces = ceil_div(pieces, ceil_div(shape.columns, cut.tile_columns));
-  }
+  // More column tiles read the left operand again. More row tiles pack the right one again, in each
+  // thread if it is kept and otherwise in each tile.
+  const int64_t row_unit = std::lcm(core.strip_rows, core.lanes);
   int64_t tallest = shape.rows;
-  if (pieces > 1)
-    tallest = round_up(std::max<int64_t>(ceil_div(shape.rows, pieces), 96), kBandRows);
-  if (depth > cut.depth_step || shape.blocks > 1) {
-    const int64_t row_sums = shape.blocks * (cut.tile_columns + kPadding);
-    tallest = std::min(tallest, round_down(capacity / row_sums, kBandRows));
+  if (pieces > 1) {
+    const double patches = cut.keeps_right && shape.rows >= 192 ? sharers : ceil_div(pieces, 2);
+    const double square = std::sqrt(double(shape.rows) * shape.columns / patches);
+    const int64_t wanted =
+        std::max<int64_t>({4 * core.lanes, int64_t(shape.columns / patches),
+                           int64_t(square * (shape.copies_left(core) ? 1 : 0.6))});
+    if (round_up(wanted, unit) < cut.tile_columns)
+      cut.tile_columns = even_part(shape.columns, round_up(wanted, unit), unit);
+    const int64_t column_tiles = ceil_div(shape.columns, cut.tile_columns);
+    const int64_t shortest = std::min<int64_t>(
+        cut.keeps_right ? 64 : 256, ceil_div(shape.rows, ceil_div(2 * sharers, column_tiles)));
+    tallest =
+        std::max<int64_t>({ceil_div(shape.rows, ceil_div(pieces, column_tiles)), shortest, 32});
+    tallest = round_up(tallest, row_unit);
   }
-  cut.tile_rows = even_part(shape.rows, tallest, core.strip_rows);
+  const int64_t row_sums = shape.blocks * (cut.tile_columns + kPadding);
+  if (carries) tallest = std::min(tallest, round_down(capacity / row_sums, kBandRows));
+  if (cut.across_batches)
+    tallest = std::min(tallest, round_down(area / round_up(cut.tile_columns, 16), core.strip_rows));
+  cut.tile_rows = even_part(shape.rows, tallest, tallest % row_unit ? core.strip_rows : row_unit);
 }
 
 void size_streamed_tiles(const Shape& shape, const TileCore& core, int64_t pieces, Partition& cut) {
@@ -133,43 +126,53 @@ void size_streamed_tiles(const Shape& shape, const TileCore& core, int64_t piece
   // Lines along the columns stream best whole. Each tile converts the left rows anew.
   const bool scaled = cut.method == Method::scaled_vectors;
   const int64_t widest = scaled ? 2048 / shape.blocks : 512, narrowest = scaled ? 512 : 32;
-  const int64_t wanted = round_up(ceil_div(shape.columns, pieces), 16);
+  const int64_t wanted = round_up(ceil_div(shape.columns, ceil_div(pieces, 2)), 16);
   cut.tile_columns = even_part(shape.columns, std::clamp(wanted, narrowest, widest), 16);
 }
 
 }  // namespace
 
-double work_of(const Problem& problem, const Slice& slice) {
+double work_of(const MergedProblem& problem, const Slice& slice, const TileCore& core) {
   const double m = slice.m_end - slice.m_begin, n = problem.group(slice.group).extent(kN);
   const double k = slice.zero ? 0 : slice.k_end - slice.k_begin;
   // Moving an element costs about as much as twelve multiply-adds.
-  const double each = m * n * k + 12 * (m * k + n * k + m * n) + 4096;
+  const double each = (m * n * k + 12 * (m * k + n * k)) * core.operand_bytes / 4 +
+                      3 * m * n * core.sum_bytes + 4096;
   return m * n > 0 ? (slice.batch_end - slice.batch_begin) * each : 0;
 }
 
-Partition partition(const Problem& problem, const Slice& slice, const TileCore& core,
+Partition partition(const MergedProblem& problem, const Slice& slice, const TileCore& core,
                     int64_t pieces) {
-  const Group group = problem.group(slice.group);
+  const MergedGroup group = problem.group(slice.group);
   const int64_t batches = slice.batch_end - slice.batch_begin;
   Partition cut{};
   if (batches == 0 || slice.m_begin == slice.m_end || group.extent(kN) == 0) return cut;
 
   const Shape shape = orient(problem, slice, core);
-  const bool streams = !core.strip_rows || shape.streams_well(core);
+  const bool streams = shape.streams(core);
   cut.method = slice.zero ? Method::zero : streams ? shape.streaming_method() : Method::packed;
   cut.transposed = shape.transposed;
   for (const Side side : {kA, kB}) cut.loaded[side] = loaded_members(problem, group, side);
   cut.splits = split_count(problem, slice, shape);
-  if (pieces > 1) pieces = ceil_div(ceil_div(pieces, batches), cut.splits);
-  (streams ? size_streamed_tiles : size_packed_tiles)(shape, core, pieces, cut);
+  const bool joins_batches =
+      cut.method == Method::packed && shape.depth && cut.splits == 1 && shape.blocks == 1;
+  const int64_t across = joins_batches ? batches_across(problem, slice, shape) : 0;
+  cut.across_batches = across;
+  cut.tile_batches = std::max<int64_t>(across, 1);
+  const int64_t each = ceil_div(pieces, ceil_div(batches, cut.tile_batches) * cut.splits);
+  (streams ? size_streamed_tiles : size_packed_tiles)(shape, core, each, cut);
   cut.row_tiles = ceil_div(shape.rows, cut.tile_rows);
   cut.column_tiles = ceil_div(shape.columns, cut.tile_columns);
-  cut.tiles = batches * cut.row_tiles * cut.column_tiles;
+  if (joins_batches && !across && cut.row_tiles * cut.column_tiles == 1)
+    cut.tile_batches = std::max<int64_t>(batches / pieces, 1);
+  cut.keeps_right &= cut.row_tiles > 1;
+  cut.tiles = ceil_div(batches, cut.tile_batches) * cut.row_tiles * cut.column_tiles;
   return cut;
 }
 
-Tile tile_at(const Problem& problem, const Slice& slice, const Partition& cut, int64_t index) {
-  const Group group = problem.group(slice.group);
+Tile tile_at(const MergedProblem& problem, const Slice& slice, const Partition& cut,
+             int64_t index) {
+  const MergedGroup group = problem.group(slice.group);
   Operand left{problem.operand(kA), cut.loaded[kA], problem.combine(kA), kM};
   Operand right{problem.operand(kB), cut.loaded[kB], problem.combine(kB), kN};
   Range rows{slice.m_begin, slice.m_end}, columns{0, group.extent(kN) / sum_blocks(problem)};
@@ -177,11 +180,14 @@ Tile tile_at(const Problem& problem, const Slice& slice, const Partition& cut, i
     std::swap(left, right);
     std::swap(rows, columns);
   }
+  int64_t row = cut.keeps_right ? take_coordinate(index, cut.row_tiles) : 0;
   const int64_t column = take_coordinate(index, cut.column_tiles);
-  const int64_t row = take_coordinate(index, cut.row_tiles);
+  if (!cut.keeps_right) row = take_coordinate(index, cut.row_tiles);
+  const int64_t batch = slice.batch_begin + index * cut.tile_batches;
   return {&problem,
           group,
-          slice.batch_begin + index,
+          batch,
+          std::min(cut.tile_batches, slice.batch_end - batch),
           left,
           right,
           rows.from(rows.begin + row * cut.tile_rows, cut.tile_rows),
@@ -189,7 +195,9 @@ Tile tile_at(const Problem& problem, const Slice& slice, const Partition& cut, i
           {slice.k_begin, slice.zero ? slice.k_begin : slice.k_end},
           cut.depth_step,
           cut.method,
-          nullptr};
+          nullptr,
+          cut.across_batches,
+          cut.keeps_right};
 }
 
 }  // namespace ckreg::cpu

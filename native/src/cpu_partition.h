@@ -1,30 +1,36 @@
 // How one slice is cut into tiles.
 #pragma once
 
-#include "ckreg/cpu/tile.h"
+#include "cpu_modes.h"
 
 namespace ckreg::cpu {
 
 // Whatever orders an element's sum (method, splits, depth step) follows from the slice alone. Only
-// the rows and columns of a tile depend on the threads, so their number never changes a result.
+// the batches, rows and columns of a tile depend on the threads, so their number never changes a
+// result.
 struct Partition {
   Method method;
   bool transposed;  // the rows are N
   int loaded[2];    // members of A and of B
   int64_t splits, depth_step;
-  int64_t tile_rows, tile_columns;
+  bool across_batches;  // see Tile
+  bool keeps_right;     // it is packed whole, so tiles that differ only in their rows share it
+  int64_t tile_batches, tile_rows, tile_columns;
   int64_t row_tiles, column_tiles;
   int64_t tiles;  // over all batches; none if the slice is empty
 };
 
-// The time that a slice takes, roughly, in multiply-adds.
-double work_of(const Problem& problem, const Slice& slice);
+// The time that a slice takes, roughly, in multiply-adds of float32.
+double work_of(const MergedProblem& problem, const Slice& slice, const TileCore& core);
+
+// So many let the threads finish together.
+inline constexpr int kTilesPerThread = 16;
 
 // `pieces` is how many tiles would keep the threads busy.
-Partition partition(const Problem& problem, const Slice& slice, const TileCore& core,
+Partition partition(const MergedProblem& problem, const Slice& slice, const TileCore& core,
                     int64_t pieces);
 
 // The tile over all of the slice's K.
-Tile tile_at(const Problem& problem, const Slice& slice, const Partition& cut, int64_t index);
+Tile tile_at(const MergedProblem& problem, const Slice& slice, const Partition& cut, int64_t index);
 
 }  // namespace ckreg::cpu

@@ -1,73 +1,63 @@
-// Runs the tiles of all slices in one OpenMP region, where threads claim them as they come free.
-#include <omp.h>
-
+// Runs the tiles of all slices as one job of the team.
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <new>
 #include <vector>
 
+#include "ckreg/cpu/team.h"
 #include "cpu_host.h"
 #include "cpu_partition.h"
+#include "cpu_stretches.h"
 
 namespace ckreg::cpu {
 namespace {
 
-// In multiply-adds. Less work does not repay waking a thread, or a contended claim.
-constexpr double kWorkPerThread = 1e6;
-constexpr double kWorkPerClaim = 4e5;
-constexpr int kTilesPerThread = 6;
-constexpr int kSlicesWorthSharing = 128;  // among the threads, to be cut into tiles
+constexpr double kWorkPerThread = 1e6;  // less does not repay waking one
+constexpr int kSlicesPerTask = 64;      // of cutting them into tiles
 
 class Launch {
  public:
   Launch(const Problem& problem, const Slice* slices, int64_t count, const TileCore& core)
-      : problem_(problem), core_(core), entries_(new Entry[count]) {
-    std::vector<double> left(count + 1);  // the work of the slices from each one on
-    for (int64_t i = count - 1; i >= 0; --i) left[i] = left[i + 1] + work_of(problem, slices[i]);
-    const double work = left[0];
-    if (work >= 2 * kWorkPerThread)
-      threads_ = std::min<double>(available_threads(), work / kWorkPerThread);
-
-    const auto cut = [&](int64_t i) {
-      // Tiles shrink as the work runs out, so that the threads finish together.
-      const double own = left[i] - left[i + 1];
-      const double piece = std::max(left[i] / (threads_ * kTilesPerThread), kWorkPerThread / 2);
-      const int64_t pieces = threads_ > 1 && own > piece ? std::ceil(own / piece) : 1;
+      : problem_(problem), core_(core), entries_(new Entry[count]), count_(count) {
+    for (int64_t i = 0; i < count; ++i) {
       entries_[i].slice = slices + i;
-      entries_[i].cut = partition(problem, slices[i], core, pieces);
-    };
-    if (threads_ > 1 && count >= kSlicesWorthSharing) {
-#pragma omp parallel for
-      for (int64_t i = 0; i < count; ++i) cut(i);
-    } else {
-      for (int64_t i = 0; i < count; ++i) cut(i);
+      entries_[i].work_before = work_;
+      work_ += entries_[i].work = work_of(problem_, slices[i], core);
     }
+    if (work_ >= 2 * kWorkPerThread)
+      threads_ = std::min<double>(team_size(), work_ / kWorkPerThread);
+
+    const double piece = std::max(work_ / (threads_ * kTilesPerThread), kWorkPerThread / 2);
+    run_tasks(ceil_div(count, kSlicesPerTask), threads_, [&](int64_t task, int) {
+      const Range some = Range{0, count}.from(task * kSlicesPerTask, kSlicesPerTask);
+      for (Entry* entry = &entries_[some.begin]; entry != entries_.get() + some.end; ++entry) {
+        const int64_t pieces = threads_ > 1 ? std::max(1.0, std::round(entry->work / piece)) : 1;
+        entry->cut = partition(problem_, *entry->slice, core, pieces);
+      }
+    });
     for (int64_t i = 0; i < count; ++i) place(entries_[i]);
 
-    if (threads_ > 1) {
-      threads_ = std::min<int64_t>(threads_, tasks_);
-      claim_ = std::clamp(kWorkPerClaim * tasks_ / work, 1.0, 32.0);
-    }
+    threads_ = std::clamp<int64_t>(tasks_, 1, threads_);
     if (split_bytes_) split_sums_ = allocate(split_bytes_, kCacheLine);
     scratch_ = team_scratch(threads_);
   }
 
   void run() {
-    if (threads_ == 1) return work(scratch_[0]);
-    // The whole team starts, since OpenMP ends the threads that a smaller team leaves out.
-#pragma omp parallel
-    if (omp_get_thread_num() < threads_) work(scratch_[omp_get_thread_num()]);
+    Stretches stretches(threads_, [&](int worker) { return end_of_stretch(worker); });
+    share(threads_, [&](int worker) { work(stretches, worker); });
   }
 
  private:
   // A task is one split of one tile.
   struct Entry {
     const Slice* slice;
+    double work, work_before;
     Partition cut;
     int64_t first_task;
     int64_t sums_offset, sums_stride;  // in bytes; one block for each task if K is split
     int64_t first_counter;
+
+    int64_t tasks() const { return cut.tiles * cut.splits; }
   };
 
   // Gives the entry its tasks' numbers and their sums.
@@ -84,7 +74,19 @@ class Launch {
       entry.first_counter = finished_splits_.size();
       finished_splits_.resize(entry.first_counter + cut.tiles);
     }
-    tasks_ += cut.tiles * cut.splits;
+    tasks_ += entry.tasks();
+  }
+
+  // The stretches hold equal work.
+  int64_t end_of_stretch(int worker) const {
+    if (worker == threads_ - 1) return tasks_;
+    const double wanted = work_ * (worker + 1) / threads_;
+    const Entry& entry =
+        std::partition_point(entries_.get(), entries_.get() + count_,
+                             [&](auto& each) { return each.work_before <= wanted; })[-1];
+    const double part =
+        entry.work > 0 ? std::min((wanted - entry.work_before) / entry.work, 1.0) : 0;
+    return entry.first_task + std::llround(part * entry.tasks());
   }
 
   struct Task {
@@ -95,27 +97,28 @@ class Launch {
 
   // A thread learns its next task early, so that it can prefetch for it, except near the end, where
   // that would keep the task from an idle thread.
-  void work(const Scratch& scratch) {
-    const int64_t claim = threads_ == 1 ? tasks_ : claim_;
-    const int64_t last_early = tasks_ - 2 * threads_ * claim;
-    const Entry* entry = entries_.get();  // a thread's claims only rise, so it never searches back
-    Range claimed{0, 0};
+  void work(Stretches& stretches, int worker) {
+    const Scratch& scratch = scratch_[worker];
+    const Entry *entry = entries_.get(), *packed_entry = nullptr;
+    int64_t packed_block = 0;  // of the right operand in the last tile, among those of its entry
+    int place = worker;
     const auto take = [&](Task& task) {
-      if (!claimed.size()) {
-        const int64_t first = next_.fetch_add(claim, std::memory_order_relaxed);
-        if (first >= tasks_) return false;
-        claimed = {first, std::min(first + claim, tasks_)};
-      }
-      while (claimed.begin >= entry->first_task + entry->cut.tiles * entry->cut.splits) ++entry;
-      task = task_at(*entry, claimed.begin++ - entry->first_task);
+      int64_t number;
+      if (!stretches.claim(place, number)) return false;
+      while (number < entry->first_task) --entry;
+      while (number >= entry->first_task + entry->tasks()) ++entry;
+      task = task_at(*entry, number - entry->first_task);
+      const int64_t block = entry->cut.keeps_right ? task.index / entry->cut.row_tiles : -1;
+      task.tile.shares_right = block >= 0 && entry == packed_entry && block == packed_block;
+      packed_entry = entry;
+      packed_block = block;
       return true;
     };
 
     Task tasks[2];
     Task *current = tasks, *next = tasks + 1;
     for (bool known = false; known || take(*current); std::swap(current, next)) {
-      known =
-          (claimed.size() || next_.load(std::memory_order_relaxed) <= last_early) && take(*next);
+      known = stretches.left_in(place) >= (threads_ > 1 ? 3 : 1) && take(*next);
       if (known && current->tile.method == Method::packed && next->tile.method == Method::packed) {
         current->tile.next = &next->tile;
         next->tile.follows_another = true;
@@ -153,15 +156,16 @@ class Launch {
     core_.reduce(whole, entry.cut.splits, entry.sums_stride / core_.sum_bytes, scratch);
   }
 
-  const Problem& problem_;
+  const MergedProblem problem_;
   const TileCore& core_;
   const std::unique_ptr<Entry[]> entries_;
+  const int64_t count_;
+  double work_ = 0;
   int threads_ = 1;
-  int64_t tasks_ = 0, claim_ = 1, split_bytes_ = 0;
+  int64_t tasks_ = 0, split_bytes_ = 0;
   std::vector<int64_t> finished_splits_;
   Memory split_sums_;
   const Scratch* scratch_;
-  alignas(kCacheLine) std::atomic<int64_t> next_ = 0;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "cpu_clock.h"
 #include "cpu_pool.h"
 #include "cpu_quota.h"
+#include "cpu_stretches.h"
 
 namespace ckreg::cpu {
 namespace {
@@ -64,7 +65,8 @@ struct Team {
 };
 thread_local std::unique_ptr<Team> team;
 
-// A child has none of the threads, and would wait for OpenMP's even if another library started them.
+// A child has none of the threads, and would wait for OpenMP's even if another library started
+// them.
 [[maybe_unused]] const int fork_handlers = pthread_atfork(
     [] { omp_pause_resource_all(omp_pause_soft); }, nullptr, [] { (void)team.release(); });
 
@@ -98,27 +100,13 @@ void run_tasks(int64_t count, int workers, TaskBody body, const void* context) {
     for (int64_t task = 0; task < count; ++task) body(context, task, 0);
     return;
   }
-  // A worker meets the same memory at each launch, and seldom a page that another is faulting in.
-  struct alignas(64) Stretch {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  std::vector<Stretch> stretches(workers);
-  for (int64_t i = 0, begin = 0; i < workers; begin = stretches[i++].end) {
-    stretches[i].next.store(begin, std::memory_order_relaxed);
-    stretches[i].end = begin + count / workers + (i < count % workers);
-  }
-  auto work = [&](int worker) {
-    for (int i = 0; i < workers; ++i) {
-      Stretch& stretch = stretches[(worker + i) % workers];
-      while (stretch.next.load(std::memory_order_relaxed) < stretch.end) {
-        const int64_t task = stretch.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < stretch.end) body(context, task, worker);
-      }
-    }
-  };
-  share({[](void* self, int worker) { (*static_cast<decltype(work)*>(self))(worker); }, &work},
-        workers);
+  Stretches stretches(workers, [&](int worker) {
+    return count / workers * (worker + 1) + std::min<int64_t>(worker + 1, count % workers);
+  });
+  share(workers, [&](int worker) {
+    int place = worker;
+    for (int64_t task; stretches.claim(place, task);) body(context, task, worker);
+  });
 }
 
 }  // namespace ckreg::cpu

@@ -1,4 +1,7 @@
-"""The expected time of the CPU tile cores. constants.json explains each attribute of `c`."""
+"""The expected time of the CPU tile cores. constants.json explains each attribute of `c`.
+
+It follows the decisions of native/src/cpu_shape.cpp.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckreg._forks import import_late
 from ckreg.contracts._targets import Target
 from ckreg.cores._constants import Constants
-from ckreg.cores._gemm import Gemm, K, N, once_for_each
+from ckreg.cores._gemm import BATCH, Gemm, K, M, N, once_for_each
 from ckreg.memory._cards import device_model
 from ckreg.memory._dtypes import ITEMSIZE
 
@@ -18,6 +22,26 @@ _FLOAT_LANES = {"cpu-generic": 4, "cpu-avx2": 8, "cpu-avx512": 16, "cpu-avx512bf
 _ZEN_4_FAMILY = "(25/"
 _LANES = (2, 4, 8, 16)  # of float32 or float64
 _ROW_SPREAD = (0.4, 0.8, 1.8)  # of the experts' rows, around their mean
+_STREAM_ROWS = 32
+_SHORTEST_RUN = 3  # that is moved in vectors
+_SHARED_WORK = 2e6  # multiply-adds of float32, from which threads share a launch
+_CACHE_LINE = 64
+
+
+class _Run(NamedTuple):
+    """How one tensor's neighbours in memory lie along one axis."""
+
+    length: float  # zero if it has none there, and infinite if the whole axis is one run
+    first: bool  # whether they are neighbours along the axis too
+
+
+class _Layout(NamedTuple):
+    """A tensor's runs. The `outer` axis is M or N, and E's `inner` is the other one, not K."""
+
+    outer: _Run
+    inner: _Run
+    batch: _Run
+    itemsize: int
 
 
 class _Typical(NamedTuple):
@@ -27,15 +51,27 @@ class _Typical(NamedTuple):
     m: float
     n: float
     k: float
-    a_along_k: bool
-    b_along_k: bool
-    b_along_n: bool
+    a: _Layout
+    b: _Layout
+    e: _Layout
     all_bytes: float
     padding: dict[int, float]  # by lanes: the factor by which whole vectors widen N
 
 
-def _item_sizes(gemm: Gemm) -> list[int]:
-    return [ITEMSIZE[gemm.dtypes[place]] for place in (0, gemm.b, -1)]
+def _run(extents: list[int], strides: list[int]) -> _Run:
+    if math.prod(extents) <= 1:
+        return _Run(0, False)
+    period = 1
+    for place, stride in enumerate(strides):
+        if stride == 1:
+            length, end = extents[place], place + 1
+            while end < len(extents) and strides[end] == length:
+                length, end = length * extents[end], end + 1
+            if place:
+                return _Run(min(length, 512 // period), False)  # those that a tile holds
+            return _Run(math.inf if end == len(extents) else length, True)
+        period *= extents[place]
+    return _Run(0, False)
 
 
 @once_for_each
@@ -43,88 +79,191 @@ def _summarise(gemm: Gemm) -> _Typical:
     batches, *sizes = (size.astype(float) for size in gemm.work)
     m, n, k = (size.clip(1) for size in sizes)
     work = batches.clip(1) * m * n * k
-    total = float(work.sum())
+    total, largest = float(work.sum()), work.argmax()
     rows, columns, depth = (float(work @ size) / total for size in (m, n, k))
-    strides = gemm.strides[work.argmax()]
-    a_along_k = 1 in strides[0, gemm.modes(K)]
-    along_k, along_n = (1 in strides[gemm.b, gemm.modes(axis)] for axis in (K, N))
-    a, b, e = _item_sizes(gemm)
-    all_bytes = float(batches @ (m * k * a + n * k * b + m * n * e))
-    # An N of half a vector or less is computed transposed.
+    extents, strides = gemm.extents[largest].tolist(), gemm.strides[largest].tolist()
+    modes = [gemm.modes(axis) for axis in range(4)]
+
+    def layout(place: int, outer: int, inner: int) -> _Layout:
+        runs = (_run(extents[modes[i]], strides[place][modes[i]]) for i in (outer, inner, BATCH))
+        return _Layout(next(runs), next(runs), next(runs), ITEMSIZE[gemm.dtypes[place]])
+
+    a, b, e = layout(0, M, K), layout(gemm.b, N, K), layout(-1, M, N)
+    all_bytes = float(batches @ (m * k * a.itemsize + n * k * b.itemsize + m * n * e.itemsize))
     lanes = np.array(_LANES)[:, None]
-    widened = np.where(2 * n <= lanes, 1, np.ceil(n / lanes) * lanes / n) @ work / total
+    widened = np.ceil(n / lanes) * lanes / n @ work / total
     padding = dict(zip(_LANES, widened.tolist(), strict=True))
     gemms = total / (rows * columns * depth)
-    return _Typical(gemms, rows, columns, depth, a_along_k, along_k, along_n, all_bytes, padding)
+    return _Typical(gemms, rows, columns, depth, a, b, e, all_bytes, padding)
+
+
+def _has_vnni() -> bool:
+    return bool(import_late("numpy._core._multiarray_umath").__cpu_features__.get("AVX512VNNI"))
+
+
+class _Shape(NamedTuple):
+    """One way round of a GEMM. Vectors run along its columns."""
+
+    rows: float
+    columns: float
+    vectors: float
+    left: _Layout
+    right: _Layout
+    e: _Layout  # whose outer axis is the rows
 
 
 class Costs:
     """Cycles of one typical GEMM, by its rows."""
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
-        typical = _summarise(gemm)
+        self._typical = typical = _summarise(gemm)
         self._c = c = _CONSTANTS.on("cpu")
-        self._gemms, self._m, self._n, k = typical.gemms, typical.m, typical.n, typical.k
-        self._along_k, self._along_n = typical.b_along_k, typical.b_along_n
-        self._packs_a = not typical.a_along_k
         self._spread = _ROW_SPREAD if gemm.ragged else (1.0,)
+        self._turns = not gemm.gate
         self._float_lanes = _FLOAT_LANES[target.name]
         self._rate: float = getattr(c, target.name.replace("cpu-", "rate_"))
         self._lanes = self._float_lanes // (2 if gemm.dtypes[0] == "float64" else 1)
-        self._k = self._words = k
+        self._k = self._words = self._streamed_words = typical.k
+        self._in_place = gemm.dtypes[0] in ("float32", "float64") and not gemm.a_steps
+        self._bytes = gemm.dtypes[0] == "int8" and target.name != "cpu-generic"
         model = device_model("cpu")
         if "avx512" in target.name and "AMD" in model and _ZEN_4_FAMILY in model:
             self._rate /= c.zen_4_slowdown
         if target.name == "cpu-avx512bf16":
-            self._words = k / 2
+            self._words = self._streamed_words = typical.k / 2
+            self._in_place = True
             if "AMD" not in model:
                 self._rate /= c.intel_pair_slowdown
-        self._vectors = self._n * typical.padding[self._lanes] / self._lanes
-        self._item_sizes = _item_sizes(gemm)
+        if gemm.dtypes[0] == "int8":
+            self._streamed_words *= c.int32_slowdown
+            vnni = target.name == "cpu-avx512" and _has_vnni()
+            self._words *= 0.25 if vnni else c.int16_share if self._bytes else c.int32_slowdown
         # 0 if the operands are all in the cache, and 1 if none are.
         self._cold = 1 - c.cached_bytes / max(typical.all_bytes, c.cached_bytes)
 
-    def _reading(self, rows: float) -> float:
-        c, (a, b, e), n, k = self._c, self._item_sizes, self._n, self._k
-        size = rows * k * a + n * k * b + rows * n * e
-        return float(size / c.bytes_per_cycle * (c.reading + c.cold_reading * self._cold))
-
     def seconds(self, cycles: Callable[[int], float]) -> float:
-        each = sum(cycles(math.ceil(self._m * share)) for share in self._spread) / len(self._spread)
-        return float(self._c.launch_seconds + self._gemms * each / self._c.cycles_per_second)
+        c, typical = self._c, self._typical
+        each = sum(cycles(math.ceil(typical.m * share)) for share in self._spread)
+        products = typical.gemms * typical.m * typical.n * typical.k * typical.a.itemsize / 4
+        alone = c.alone if products + 3 * typical.all_bytes < _SHARED_WORK else 1
+        total = typical.gemms * each / len(self._spread) * alone
+        return float(c.launch_seconds + total / c.cycles_per_second)
 
     def streams_well(self, rows: int) -> bool:
-        """As native/src/cpu_partition.cpp decides it."""
-        if self._along_k:
-            return rows * self._lanes <= self._k
-        return self._along_n and rows <= 6
+        return self._streams(self._shapes(rows)[0])
 
     def streamed(self, rows: int) -> float:
-        """Arithmetic overlaps the reading of B, but its operands come from further than L1."""
-        c, columns = self._c, rows * self._n
-        if self._along_n and not self._along_k:
-            arithmetic = columns * self._k / self._lanes * (1 / self._rate + c.stream_along_n)
+        natural, *turned = self._shapes(rows)
+        narrow = 2 * natural.columns <= self._lanes and natural.rows > natural.columns
+        return self._streamed(turned[0] if turned and narrow else natural)
+
+    def packed(self, rows: int, mr: int, nr: int, prefetches: bool) -> float:
+        """The quicker way round, which may have so few rows that it streams."""
+        return min(
+            self._streamed(shape)
+            if place and shape.rows <= _STREAM_ROWS and self._streams(shape)
+            else self._packed(shape, mr, nr, prefetches)
+            for place, shape in enumerate(self._shapes(rows))
+        )
+
+    def _shapes(self, m: int) -> list[_Shape]:
+        """First the one whose vectors run along E."""
+        _, _, n, _, a, b, e, _, padding = self._typical
+        plain = _Shape(m, n, n * padding[self._lanes] / self._lanes, a, b, e)
+        if not self._turns:
+            return [plain]
+        across = _Layout(e.inner, e.outer, e.batch, e.itemsize)
+        turned = _Shape(n, m, math.ceil(m / self._lanes), b, a, across)
+        return [turned, plain] if e.outer.first else [plain, turned]
+
+    def _streams(self, shape: _Shape) -> bool:
+        if self._bytes:
+            return False
+        if shape.right.inner.first:
+            gathers = not shape.left.inner.first and shape.rows > 2 and shape.columns < 256
+            return shape.rows * self._lanes <= self._k and not gathers
+        whole = shape.right.outer.length == math.inf
+        return whole and shape.rows <= 6 and shape.columns >= 4 * self._lanes
+
+    def _reading(self, shape: _Shape) -> float:
+        c = self._c
+        size = shape.rows * shape.columns * shape.e.itemsize * c.writing + self._k * (
+            shape.rows * shape.left.itemsize + shape.columns * shape.right.itemsize
+        )
+        return float(size / c.bytes_per_cycle * (c.reading + c.cold_reading * self._cold))
+
+    def _loading(self, operand: _Layout, count: float, copied: _Run) -> float:
+        """Of a vector along the axis of `copied`, from an operand of `count` rows."""
+        c, lanes = self._c, self._lanes
+        if copied.first and copied.length >= _SHORTEST_RUN:
+            return self._in_lines(copied)
+        if (run := max(operand.outer.length, operand.inner.length)) >= _SHORTEST_RUN:
+            return float(c.transpose_element * lanes * max(1, lanes / run))
+        # Other batches use the rest of each cache line, if it is still there.
+        sharers = min(max(operand.batch.length, 1), _CACHE_LINE / operand.itemsize)
+        held = count * self._k * operand.itemsize * sharers
+        evicted = 1 - c.near_bytes / max(held, c.near_bytes)
+        return float(lanes * (c.gather + c.gather_far * evicted * sharers * operand.itemsize))
+
+    def _storing(self, shape: _Shape) -> float:
+        """Of all the sums, beyond what going straight from registers to E takes."""
+        c, e, lanes = self._c, shape.e, self._lanes
+        turned = max(e.outer.length * e.outer.first, e.batch.length * e.batch.first)
+        if e.inner.first:
+            straight = e.inner.length == math.inf or e.inner.length % lanes == 0
+            each = 0 if straight else c.store_vector + c.store_run * lanes / e.inner.length
+        elif turned >= _SHORTEST_RUN:
+            each = c.store_vector + (c.store_run + c.store_turned) * max(1, lanes / turned)
         else:
-            summing = self._words / self._lanes * (1 / self._rate + c.stream_along_k)
-            arithmetic = columns * (summing + c.stream_reduction)
-            if not self._along_k:
-                arithmetic += c.stream_gather * self._n * self._k * math.ceil(rows / 64)
-        reading = self._reading(rows)
-        finishing = c.stream_finish * columns / self._lanes
+            each = c.scatter * min(lanes, shape.columns)
+        return float(shape.rows * shape.vectors * each)
+
+    def _streamed(self, shape: _Shape) -> float:
+        """Arithmetic overlaps the reading of B, but its operands come from further than L1."""
+        c, lanes, right = self._c, self._lanes, shape.right
+        results, depth = shape.rows * shape.columns, self._streamed_words / lanes
+        along_columns = right.outer.first and not right.inner.first
+        if along_columns:
+            arithmetic = results * depth * (1 / self._rate + c.stream_along_n)
+        else:
+            summing = depth * (1 / self._rate + c.stream_along_k)
+            arithmetic = results * (summing + c.stream_reduction)
+        if (run := right.outer if along_columns else right.inner).length < math.inf:
+            arithmetic += shape.columns * math.ceil(shape.rows / 64) * depth * self._in_lines(run)
+        arithmetic += shape.rows * depth * self._in_lines(shape.left.inner)
+        reading = self._reading(shape)
+        finishing = c.stream_finish * results / lanes + self._storing(shape) + c.stream_tile
         exposed = c.stream_exposed * min(arithmetic, reading)
         return float(max(arithmetic, reading) + exposed + finishing)
 
-    def packed(self, rows: int, mr: int, nr: int, prefetches: bool) -> float:
-        c, vectors = self._c, self._vectors
+    def _in_lines(self, run: _Run) -> float:
+        """Copying a vector along the run's axis, with no transposing."""
+        c, lanes = self._c, self._lanes
+        if not run.first:
+            return float(c.gather * lanes)
+        return float(c.copy_vector + c.copy_run * lanes / run.length)
+
+    def _packed(self, shape: _Shape, mr: int, nr: int, prefetches: bool) -> float:
+        c, (rows, _, vectors, left, right, e) = self._c, shape
         strips, panels = math.ceil(rows / mr), math.ceil(vectors * self._float_lanes / nr - 1e-9)
         height, width = rows / strips, vectors / panels
         step = max(height * width / self._rate, c.multiply_add_latency)  # one outer product
         step += c.step_row * height + c.step_vector * width
-        arithmetic = (
-            strips * panels * (step * self._words + c.tile_vector * height * width + c.tile)
-        )
-        packing = (c.pack_b * vectors + c.pack_a * self._packs_a * rows / self._lanes) * self._words
-        exposed = c.exposed_along_k if self._along_k else c.exposed
-        exposed = c.prefetched if prefetches else exposed + c.exposed_cold * self._cold
-        reading = self._reading(rows)
-        return float(max(arithmetic + packing, reading) + reading * exposed)
+        cycles = strips * panels * (step * self._words + c.tile_vector * height * width + c.tile)
+
+        loading = 0.0
+        if right.outer.length < math.inf or strips > 4 or not self._in_place:
+            loading += vectors * self._loading(right, shape.columns, right.outer)
+        if left.inner.length < math.inf or not self._in_place:
+            copied = left.inner if left.inner.first else left.outer
+            across = self._in_place and panels <= 2 and left.outer.first
+            passes = c.in_place_across if across else math.ceil(vectors / 16)
+            loading += rows / self._lanes * passes * self._loading(left, rows, copied)
+        cycles += loading * self._words + self._storing(shape) + c.stage
+
+        if prefetches:
+            pieces = rows * shape.columns / (e.inner.length or math.inf)
+            cycles += c.request_stage + c.request_run * pieces
+        exposed = c.prefetched if prefetches else c.exposed + c.exposed_cold * self._cold
+        reading = self._reading(shape)
+        return float(max(cycles, reading) + min(cycles, reading) * exposed)

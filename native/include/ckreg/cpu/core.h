@@ -18,22 +18,31 @@ constexpr int lookahead() {
   return Params::pipeline == "v3" ? 2 : 0;
 }
 
-template <class T, class Params>
+// Integers have register tiles of their own. Without VNNI a small one keeps the multipliers busy.
+template <class T, class Params, int kCount>
+inline constexpr auto kKernels = [] {
+  static_assert(Params::nr % kLanes<float> == 0);
+  if constexpr (!kSame<T, Wrapping>)
+    return Microkernels<T>::template up_to<Params::mr, Params::nr / kLanes<float>, kCount>();
+  else if constexpr (kCount == 4)
+    return Microkernels<T>::template up_to<6, 4, kCount>();
+  else
+    return Microkernels<T>::template up_to<4, 2, kCount>();
+}();
+
+// `kCount` elements make a word.
+template <class T, class Params, int kCount>
 void multiply_tile(const Tile& tile, const Scratch& scratch) {
-  if constexpr (Params::core == "packed") {
-    static_assert(Params::nr % kLanes<float> == 0);
-    static constexpr auto kKernels =
-        Microkernels<T>::template up_to<Params::mr, Params::nr / kLanes<float>>();
+  if constexpr (Params::core == "packed")
     if (tile.method == Method::packed)
-      return PackedTile<T>(tile, kKernels, scratch).run(lookahead<Params>());
-  }
+      return PackedTile<T>(tile, kKernels<T, Params, kCount>, scratch).run(lookahead<Params>());
   stream_tile<T>(tile, scratch);
 }
 
-template <class T, class Params>
+template <class T, class Params, int kCount>
 void compute_tile(const Tile& tile, const Scratch& scratch) {
   if (!tile.depth.size()) return finish_zeros<T>(tile, scratch);
-  if (tile.gate() != Gate::halves) return multiply_tile<T, Params>(tile, scratch);
+  if (tile.gate() != Gate::halves) return multiply_tile<T, Params, kCount>(tile, scratch);
 
   T* const sums = static_cast<T*>(tile.split_sums ? tile.split_sums : scratch.sums);
   Tile gates = tile, ups = tile;
@@ -42,24 +51,45 @@ void compute_tile(const Tile& tile, const Scratch& scratch) {
   ups.split_sums = sums + tile.rows.size() * tile.pitch();
   ups.columns = tile.up_columns();
   ups.follows_another = true;
-  multiply_tile<T, Params>(gates, scratch);
-  multiply_tile<T, Params>(ups, scratch);
+  multiply_tile<T, Params, kCount>(gates, scratch);
+  multiply_tile<T, Params, kCount>(ups, scratch);
   if (!tile.split_sums) finish_tile(tile, sums, scratch);
 }
 
-template <class T, class Params>
+template <class T, class Params, int kCount = kPerWord>
 inline constexpr TileCore kTileCore = [] {
-  TileCore core{sizeof(T), sizeof(T) / kPerWord,    kLanes<T>,       0, 0,
-                0,         compute_tile<T, Params>, reduce_splits<T>};
+  TileCore core{};
+  core.sum_bytes = sizeof(T);
+  core.operand_bytes = sizeof(T) / kCount;
+  core.lanes = kLanes<T>;
+  core.packing_bytes = kPaired ? core.sum_bytes : core.operand_bytes;
+  core.compute = compute_tile<T, Params, kCount>;
+  core.reduce = reduce_splits<T>;
   if constexpr (Params::core == "packed") {
-    core.strip_rows = Params::mr;
-    core.panel_columns = Params::nr / kLanes<float> * kLanes<T>;
-    core.stream_rows = Params::stream_rows;
+    core.strip_rows = kKernels<T, Params, kCount>.rows;
+    core.panel_columns = kKernels<T, Params, kCount>.vectors * kLanes<T>;
+    // Packing words of int8 is quicker than streaming them one element to a lane.
+    core.stream_rows = kCount == kPerWord ? Params::stream_rows : 0;
   } else {
     static_assert(Params::core == "stream");
   }
   return core;
 }();
+
+template <class Params>
+const TileCore& integer_core([[maybe_unused]] const Problem& problem) {
+  if constexpr (kHasShorts && Params::core == "packed") {
+    // What members combine to need not fit a byte.
+    bool bytes = problem.dtype(problem.operand(kB)) == DType::i8;
+    for (int64_t g = 0; bytes && problem.first_d() > 2 && g < problem.header->groups; ++g)
+      bytes = loaded_members(problem, problem.group(g), kA) == 1 &&
+              loaded_members(problem, problem.group(g), kB) == 1;
+    if constexpr (kMayHaveBytes)
+      if (bytes && has_vnni()) return kTileCore<Wrapping, Params, 4>;
+    if (bytes) return kTileCore<Wrapping, Params, 2>;
+  }
+  return kTileCore<Wrapping, Params>;
+}
 
 template <class Params>
 void run(const Problem& problem, const Slice* slices, int64_t count) {
@@ -68,7 +98,7 @@ void run(const Problem& problem, const Slice* slices, int64_t count) {
     if (problem.dtype(0) == DType::f64)
       return run_tiles(problem, slices, count, kTileCore<double, Params>);
     if (problem.dtype(0) == DType::i8)
-      return run_tiles(problem, slices, count, kTileCore<Wrapping, Params>);
+      return run_tiles(problem, slices, count, integer_core<Params>(problem));
   }
   if (is_half(problem.dtype(0)) || problem.dtype(0) == DType::f32)
     run_tiles(problem, slices, count, kTileCore<float, Params>);

@@ -4,6 +4,7 @@
 #include "ckreg/cpu/elementwise.h"
 #include "ckreg/cpu/lines.h"
 #include "ckreg/cpu/shuffle.h"
+#include "ckreg/cpu/store.h"
 
 namespace ckreg::cpu::inline CKREG_ISA {
 
@@ -109,42 +110,57 @@ inline double* widened(Block<Wrapping> strip, int64_t splits, int64_t stride,
   return totals;
 }
 
-// A strip of every D is read before that strip of E is written, so E may be one of them. `ups` is
-// used only with gates in halves.
+// Leaves the values of E at the start of each row. `ups` is used only with gates in halves.
 template <class T>
-void finish_strip(const Tile& tile, Range rows, T* strip, const Scratch& scratch,
-                  T* ups = nullptr) {
+void apply_epilogue(const Tile& tile, Range rows, T* first, const Scratch& scratch,
+                    T* first_ups = nullptr) {
   const Problem& problem = *tile.problem;
-  Block<T> sums{strip, rows.size(), tile.columns.size(), tile.pitch()};
-  if constexpr (kSame<T, Wrapping>)
-    if (widens(tile)) return finish_strip(tile, rows, widened(sums, 1, 0, scratch), scratch);
-  apply_steps<T>(tile, {rows, tile.columns, sums}, scratch);
-  if (tile.gate() == Gate::halves) {
-    apply_steps<T>(tile, {rows, tile.up_columns(), {ups, sums.rows, sums.columns, sums.pitch}},
-                   scratch);
-  } else if (tile.gate() == Gate::interleaved) {
-    ups = static_cast<T*>(scratch.member);
-    deinterleave(sums, ups);
-    sums.columns /= 2;
-  }
-  if (tile.gate() != Gate::none) {
+  if (!problem.step_count() && tile.left.members + tile.right.members == problem.first_d()) return;
+  for (int64_t row = rows.begin, at = 0; row < rows.end;
+       row += kMaxStripRows, at += kMaxStripRows * tile.pitch()) {
+    const Range strip = rows.from(row, kMaxStripRows);
+    Block<T> sums{first + at, strip.size(), tile.columns.size(), tile.pitch()};
+    apply_steps<T>(tile, {strip, tile.columns, sums}, scratch);
+    if (tile.gate() == Gate::none) continue;
+    T* const ups = tile.gate() == Gate::halves ? first_ups + at : static_cast<T*>(scratch.member);
+    if (tile.gate() == Gate::halves) {
+      apply_steps<T>(tile, {strip, tile.up_columns(), {ups, sums.rows, sums.columns, sums.pitch}},
+                     scratch);
+    } else {
+      deinterleave(sums, ups);
+      sums.columns /= 2;
+    }
     apply_step(problem.epilogue()[problem.step_count() - 1], sums);
     apply_step<T>({Op::multiply, 1, 1}, sums, ups, sums.pitch);
   }
-  const Matrix e = tile.over_result(problem.e());
-  int64_t offsets[kMaxStripRows];
-  list_offsets(e.rows, rows, offsets);
-  store_lines<T>({e, offsets, rows.size(), tile.e_columns()}, strip, sums.pitch);
+}
+
+// Rows of every D are read before those of E are written, so E may be one of them.
+template <class T>
+void finish_rows(const Tile& tile, Range rows, T* sums, const Scratch& scratch, T* ups = nullptr) {
+  const Matrix e = tile.over_result(tile.problem->e());
+  const bool widening = kSame<T, Wrapping> && widens(tile);
+  const int64_t pitch = tile.pitch();
+  const bool tall = !widening && (stores_transposed<T>(e) || pitch <= 128);
+  const int64_t height = tall ? kBandRows : kMaxStripRows;
+  for (int64_t row = rows.begin, at = 0; row < rows.end; row += height, at += height * pitch) {
+    const Range part = rows.from(row, height);
+    if constexpr (kSame<T, Wrapping>) {
+      if (widening) {
+        const Block<T> strip{sums + at, part.size(), tile.columns.size(), pitch};
+        finish_rows(tile, part, widened(strip, 1, 0, scratch), scratch);
+        continue;
+      }
+    }
+    apply_epilogue(tile, part, sums + at, scratch, ups ? ups + at : ups);
+    store_block(e, part, tile.e_columns(), sums + at, pitch);
+  }
 }
 
 // For a tile whose sums are all in memory.
 template <class T>
 void finish_tile(const Tile& tile, T* sums, const Scratch& scratch) {
-  const int64_t ups = tile.gate() == Gate::halves ? tile.rows.size() * tile.pitch() : 0;
-  for (int64_t row = tile.rows.begin; row < tile.rows.end; row += kMaxStripRows) {
-    T* const strip = sums + (row - tile.rows.begin) * tile.pitch();
-    finish_strip(tile, tile.rows.from(row, kMaxStripRows), strip, scratch, strip + ups);
-  }
+  finish_rows(tile, tile.rows, sums, scratch, sums + tile.rows.size() * tile.pitch());
 }
 
 // For a tile with nothing to sum.
@@ -154,7 +170,7 @@ void finish_zeros(const Tile& tile, const Scratch& scratch) {
   for (int64_t row = tile.rows.begin; row < tile.rows.end; row += kMaxStripRows) {
     const Range rows = tile.rows.from(row, kMaxStripRows);
     clear<T>({strip, rows.size() * sum_blocks(*tile.problem), tile.columns.size(), tile.pitch()});
-    finish_strip(tile, rows, strip, scratch, strip + rows.size() * tile.pitch());
+    finish_rows(tile, rows, strip, scratch, strip + rows.size() * tile.pitch());
   }
 }
 
@@ -168,7 +184,7 @@ void reduce_splits(const Tile& tile, int64_t splits, int64_t stride, const Scrat
       for (int64_t row = 0; row < sums.rows; row += kMaxStripRows) {
         const Range rows = tile.rows.from(tile.rows.begin + row, kMaxStripRows);
         const Block<T> strip{sums.data + row * sums.pitch, rows.size(), sums.columns, sums.pitch};
-        finish_strip(tile, rows, widened(strip, splits, stride, scratch), scratch);
+        finish_rows(tile, rows, widened(strip, splits, stride, scratch), scratch);
       }
       return;
     }

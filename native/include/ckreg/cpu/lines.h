@@ -9,19 +9,20 @@ namespace ckreg::cpu::inline CKREG_ISA {
 // Calls `body(place in the range, offset, length)` for each stretch along the fastest mode.
 template <class Body>
 CKREG_INLINE void for_each_run(const Modes& modes, Range range, Body body) {
-  if (modes.rank == 1) return body(0, range.begin * modes.stride[0], range.size());
-  const int64_t extent = modes.extent[0];
-  for (int64_t index = range.begin; index < range.end;) {
-    // Dividing is slow, so the second mode is walked by its stride.
-    int64_t rest = index, within = take_coordinate(rest, extent);
-    int64_t offset = modes.offset(index - within);
-    for (int64_t second = take_coordinate(rest, modes.extent[1]);
-         second < modes.extent[1] && index < range.end; ++second, within = 0) {
-      const int64_t length = lesser(range.end - index, extent - within);
-      body(index - range.begin, offset + within * modes.stride[0], length);
-      index += length;
-      offset += modes.stride[1];
+  // Dividing is slow, so the second mode is walked by its stride.
+  int64_t offset = 0, within = range.begin, extent = range.end, seconds = modes.rank == 1;
+  for (int64_t index = range.begin; index < range.end; --seconds, within = 0) {
+    if (!seconds) {
+      int64_t rest = index;
+      extent = modes.extent[0];
+      within = take_coordinate(rest, extent);
+      offset = modes.offset(index - within);
+      seconds = modes.extent[1] - take_coordinate(rest, modes.extent[1]);
     }
+    const int64_t length = lesser(range.end - index, extent - within);
+    body(index - range.begin, offset + within * modes.stride[0], length);
+    index += length;
+    if (index < range.end) offset += modes.stride[1];
   }
 }
 
@@ -86,8 +87,25 @@ void load_run(const Storage<kType>* base, int64_t stride, int64_t length, const 
               int64_t pitch, bool starts_a_vector) {
   const int tail = length % kLanes<T>;
   const int64_t whole = length - tail;
-  for (int64_t line = 0, count = lines.count; line < count; ++line, to += pitch) {
-    const Storage<kType>* from = base + lines.offsets[line];
+  const int64_t* const offsets = lines.offsets;
+  const int64_t count = lines.count;
+  if (stride == 1 && length <= 4 * kLanes<T>) {
+    // Across the lines, since loops along such short ones would be mostly overhead.
+    const auto down = [&](int64_t i, int lanes, bool padded) __attribute__((always_inline)) {
+      for (int64_t line = 0; line < count; ++line) {
+        const Vec<T> v = load_widened<T, kType>(base + i + offsets[line], lanes);
+        if (padded)
+          store(to + i + line * pitch, v);
+        else
+          store_first(to + i + line * pitch, v, lanes * sizeof(T));
+      }
+    };
+    for (int64_t i = 0; i < whole; i += kLanes<T>) down(i, kLanes<T>, true);
+    if (tail) down(whole, tail, starts_a_vector);
+    return;
+  }
+  for (int64_t line = 0; line < count; ++line, to += pitch) {
+    const Storage<kType>* from = base + offsets[line];
     if (stride == 1) {
       for (int64_t i = 0; i < whole; i += kLanes<T>)
         store(to + i, load_widened<T, kType>(from + i));
@@ -126,34 +144,57 @@ void load_lines(const Lines& lines, T* to, int64_t pitch) {
 }
 
 template <class T, DType kType>
-void store_run(Storage<kType>* base, int64_t stride, int64_t length, const Lines& lines,
-               const T* from, int64_t pitch) {
-  for (int64_t line = 0, count = lines.count; line < count; ++line, from += pitch) {
-    Storage<kType>* to = base + lines.offsets[line];
-    int64_t done = 0;
-    if (stride == 1)
-      for (; done + kLanes<T> <= length; done += kLanes<T>)
-        store_narrowed<T, kType>(to + done, load(from + done));
-    for (; done < length; done += kLanes<T>) {
-      const int used = lesser<int64_t>(kLanes<T>, length - done);
-      Storage<kType> elements[kLanes<T>];
-      store_narrowed<T, kType>(stride == 1 ? to + done : elements,
-                               load_widened<T, kOwnType<T>>(own_storage(from + done), used), used);
-      if (stride != 1)
-        for (int i = 0; i < used; ++i) to[(done + i) * stride] = elements[i];
+CKREG_INLINE void store_run(Storage<kType>* base, int64_t stride, int64_t length,
+                            const Lines& lines, const T* from, int64_t pitch) {
+  const int64_t* const offsets = lines.offsets;
+  const int64_t count = lines.count;
+  const auto load_some = [](const T* sums, int lanes) __attribute__((always_inline)) {
+    return load_widened<T, kOwnType<T>>(own_storage(sums), lanes);
+  };
+  if (stride == 1 && length < kLanes<T>) {
+    for (int64_t line = 0; line < count; ++line, from += pitch)
+      store_narrowed<T, kType>(base + offsets[line], load_some(from, length), length);
+  } else if (stride == 1) {
+    // A ragged last vector overlaps the one before it.
+    for (int64_t line = 0, last = length - kLanes<T>; line < count; ++line, from += pitch) {
+      Storage<kType>* const to = base + offsets[line];
+      for (int64_t i = 0; i < last; i = in_scalar(i + kLanes<T>))
+        store_narrowed<T, kType>(to + i, load(from + i));
+      store_narrowed<T, kType>(to + last, load(from + last));
+    }
+  } else {
+    for (int64_t line = 0; line < count; ++line, from += pitch) {
+      Storage<kType>* const to = base + offsets[line];
+      for (int64_t done = 0; done < length; done += kLanes<T>) {
+        const int used = lesser<int64_t>(kLanes<T>, length - done);
+        Storage<kType> narrowed[kLanes<T>];
+        const Storage<kType>* elements = narrowed;
+        if constexpr (kType == kOwnType<T>)
+          elements = own_storage(from + done);
+        else
+          store_narrowed<T, kType>(narrowed, load_some(from + done, used));
+        for (int i = 0; i < used; i = in_scalar(i + 1)) to[(done + i) * stride] = elements[i];
+      }
     }
   }
 }
 
+template <class T, DType kType>
+void store_lines_as(const Lines& lines, const T* from, int64_t pitch) {
+  const Modes modes = lines.matrix.columns;
+  auto* const base = reinterpret_cast<Storage<kType>*>(lines.matrix.base);
+  for_each_run(modes, lines.columns,
+               [&](int64_t place, int64_t offset, int64_t length) __attribute__((always_inline)) {
+                 store_run<T, kType>(base + offset, modes.stride[0], length, lines, from + place,
+                                     pitch);
+               });
+}
+
 template <class T>
 void store_lines(const Lines& lines, const T* from, int64_t pitch) {
-  const Modes& modes = lines.matrix.columns;
-  for_each_run(modes, lines.columns, [&](int64_t place, int64_t offset, int64_t length) {
-    with_dtype(lines.matrix.type, [&]<DType kType>() {
-      if constexpr (kSame<T, Wrapping> ? kType == DType::i32 : is_floating(kType))
-        store_run<T, kType>(reinterpret_cast<Storage<kType>*>(lines.matrix.base) + offset,
-                            modes.stride[0], length, lines, from + place, pitch);
-    });
+  with_dtype(lines.matrix.type, [&]<DType kType>() {
+    if constexpr (kSame<T, Wrapping> ? kType == DType::i32 : is_floating(kType))
+      store_lines_as<T, kType>(lines, from, pitch);
   });
 }
 

@@ -23,8 +23,10 @@ struct Panels {
 };
 
 // Whether a matrix is contiguous only along a mode of its rows other than the fastest.
-CKREG_INLINE bool runs_across_panels(const Matrix& matrix) {
-  return UnitMode::of(matrix.rows).period > 1 && !UnitMode::of(matrix.columns).extent;
+CKREG_INLINE bool runs_across_panels(const Matrix& matrix, int64_t count) {
+  const UnitMode unit = UnitMode::of(matrix.rows);
+  return unit.period > 1 && unit.within(count) >= kShortestRun &&
+         !UnitMode::of(matrix.columns).extent;
 }
 
 // Reads `length` neighbours at each of kLanes offsets. Vector j of the result holds the jth of
@@ -122,6 +124,29 @@ void pack_across_panels(const Matrix& matrix, Range range, const int64_t* rows,
   }
 }
 
+// For a matrix with no run that is worth a vector.
+template <class T, DType kType>
+void pack_one_by_one(const Matrix& matrix, const int64_t* rows, int64_t count,
+                     const int64_t* columns, int64_t depth, const Panels& panels, T* to) {
+  const auto* base = reinterpret_cast<const Storage<kType>*>(matrix.base);
+  const int64_t pitch = panels.pitch;
+  constexpr int64_t kChunk = 16;  // of K, whose cache lines the next rows may share
+  for (int64_t start = 0; start < depth; start += kChunk) {
+    T* panel = to;
+    for (int64_t first = 0; first < count; first += panels.width, panel += panels.panel_stride) {
+      for (int64_t i = 0; i < lesser(panels.width, count - first); i += kLanes<T>) {
+        for (int64_t k = start; k < lesser(start + kChunk, depth); ++k) {
+          const Storage<kType>* const from = base + columns[k];
+          Storage<kType> elements[kLanes<T>];
+          CKREG_UNROLL
+          for (int j = 0; j < kLanes<T>; ++j) elements[j] = from[rows[first + i + j]];
+          store(panel + k * pitch + i, load_widened<T, kType>(elements));
+        }
+      }
+    }
+  }
+}
+
 // Vectors run along the matrix's rows. The last is padded with values that are never used.
 template <class T>
 void pack_member(const Matrix& matrix, Range range, Range depth, const Panels& panels, T* to,
@@ -129,24 +154,24 @@ void pack_member(const Matrix& matrix, Range range, Range depth, const Panels& p
   const int64_t count = range.size();
   int64_t* rows = scratch.offsets;
   int64_t* columns = scratch.offsets + kMaxColumns + kLanes<T>;
-  const bool along_depth = UnitMode::of(matrix.columns).extent && !matrix.rows.broadcast();
-  const bool across = runs_across_panels(matrix) && panels.is_plain();
-  if (!along_depth || !is_operand_type<T>(matrix.type))
-    list_offsets(matrix.columns, depth, columns);
-
-  if ((along_depth || across) && is_operand_type<T>(matrix.type)) {
+  const int64_t stride = matrix.rows.stride[0];
+  const bool in_lines = stride == 0 || (stride == 1 && matrix.rows.extent[0] >= kShortestRun);
+  if (!in_lines && is_operand_type<T>(matrix.type)) {
     list_padded_offsets<T>(matrix.rows, range, rows);
     return with_dtype(matrix.type, [&]<DType kType>() {
       if constexpr (is_operand_type<T>(kType)) {
-        if (along_depth)
-          pack_along_depth<T, kType>(matrix, rows, count, depth, panels, to);
-        else
-          pack_across_panels<T, kType>(matrix, range, rows, columns, depth.size(), panels.pitch,
-                                       to);
+        if (UnitMode::of(matrix.columns).within(depth.size()) >= kShortestRun)
+          return pack_along_depth<T, kType>(matrix, rows, count, depth, panels, to);
+        list_offsets(matrix.columns, depth, columns);
+        if (panels.is_plain() && runs_across_panels(matrix, count))
+          return pack_across_panels<T, kType>(matrix, range, rows, columns, depth.size(),
+                                              panels.pitch, to);
+        pack_one_by_one<T, kType>(matrix, rows, count, columns, depth.size(), panels, to);
       }
     });
   }
 
+  list_offsets(matrix.columns, depth, columns);
   // A few lines at a time across all panels, so that memory is read as a few long streams.
   constexpr int64_t kStreams = 16;
   const Matrix lines = matrix.transposed();

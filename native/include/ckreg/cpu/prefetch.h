@@ -10,9 +10,16 @@ CKREG_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-CKREG_INLINE void prefetch(const Request& request) {
+inline constexpr int kPieceBytes = 4 * kCacheLine;  // that are requested at once
+
+// Requests the next piece, and returns the request that has the one after.
+CKREG_INLINE Request* prefetch_piece(Request* request) {
+  const uintptr_t first = request->first, last = request->last;
+  prefetch(first);
   CKREG_UNROLL
-  for (int i = 0; i < 4; ++i) prefetch(request.first + i * request.step);
+  for (int at = kCacheLine; at < kPieceBytes; at += kCacheLine) prefetch(lesser(first + at, last));
+  request->first = first + kPieceBytes;
+  return request + (first + kPieceBytes > last);
 }
 
 // Whether lines this far apart, read side by side and once, arrive sooner with no requests. Intel's
@@ -28,61 +35,87 @@ CKREG_INLINE bool hardware_follows([[maybe_unused]] int64_t line_bytes) {
 // Requests beyond kMaxRequests are dropped.
 class RequestQueue {
  public:
-  struct Batch {
-    const Request* first;
-    int64_t count;
-  };
-
   RequestQueue(const Scratch& scratch, int index)
-      : requests_(scratch.requests + index * kMaxRequests), offsets_(scratch.offsets) {}
-
-  void clear() { begin_ = end_ = 0; }
-
-  // Removes one of `parts` equal shares.
-  Batch take(int64_t parts) {
-    const int64_t left = end_ - begin_, count = left && parts > 1 ? ceil_div(left, parts) : left;
-    begin_ += count;
-    return {requests_ + begin_ - count, count};
+      : requests_(scratch.requests + index * kMaxRequests), offsets_(scratch.offsets) {
+    clear();
   }
 
-  void add(Batch batch) {
-    const int64_t count = lesser(batch.count, kMaxRequests - end_);
-    if (count) __builtin_memcpy(requests_ + end_, batch.first, count * sizeof(Request));
-    end_ += count;
+  Request* begin() const { return begin_; }
+  Request* end() const { return end_; }
+  int64_t pieces() const { return pieces_; }
+
+  void clear() {
+    begin_ = end_ = requests_;
+    pieces_ = 0;
   }
 
-  // A matrix with no contiguous mode is left out.
+  CKREG_INLINE void add(uintptr_t first, uintptr_t last) {
+    if (end_ == requests_ + kMaxRequests) return;
+    first &= -kCacheLine;
+    *end_++ = {first, last};
+    pieces_ += (last - first) / kPieceBytes + 1;
+  }
+
+  // Takes over part / whole of the other's pieces.
+  void take(RequestQueue& other, int64_t part, int64_t whole) {
+    uint64_t wanted = part < whole ? quotient(other.pieces_ * part, whole) : other.pieces_;
+    other.pieces_ -= wanted;
+    while (wanted) {
+      Request& request = *other.begin_;
+      const uint64_t count = lesser(wanted, (request.last - request.first) / kPieceBytes + 1);
+      add(request.first, lesser(request.last, request.first + count * kPieceBytes - 1));
+      request.first += count * kPieceBytes;
+      other.begin_ += request.first > request.last;
+      wanted -= count;
+    }
+  }
+
+  // For lines along K. The processor's own prefetcher is better left alone with long ones.
+  void add_operand(const Matrix& matrix, Range rows, Range depth) {
+    const int64_t bytes = lesser(depth.size(), matrix.columns.extent[0]) * size_of(matrix.type);
+    if (matrix.columns.stride[0] != 1 || !hardware_follows(2 * bytes)) add(matrix, rows, depth);
+  }
+
+  // A matrix with no run of neighbours is left out, since listing it would take too long.
   void add(const Matrix& matrix, Range rows, Range columns) {
-    if (!rows.size() || !columns.size()) return;
-    if (UnitMode::of(matrix.columns).extent)
+    if (has_runs(matrix.columns, columns))
       add_runs(matrix, rows, columns);
-    else if (UnitMode::of(matrix.rows).extent)
+    else if (has_runs(matrix.rows, rows))
       add_runs(matrix.transposed(), columns, rows);
   }
 
  private:
-  void add_runs(const Matrix& matrix, Range rows, Range columns) {
-    const int64_t element = size_of(matrix.type), count = lesser(rows.size(), kMaxColumns);
-    const int64_t* const offsets = offsets_;
-    list_offsets(matrix.rows, rows.from(rows.begin, count), offsets_, element);
-    Request *to = requests_ + end_, *const full = requests_ + kMaxRequests;
-    for_each_unit_run(matrix.columns, columns, [&](int64_t, int64_t offset, int64_t length) {
-      const uintptr_t base = uintptr_t(matrix.base) + offset * element, bytes = length * element;
-      // Steps are equal and at most a line long, so that the run's alignment does not matter.
-      const int64_t pieces = (bytes + 5 * kCacheLine - 2) / (4 * kCacheLine);
-      const uintptr_t step = uint32_t(bytes + 4 * pieces - 3) / uint32_t(4 * pieces - 1);
-      for (int64_t row = 0; row < count && pieces <= full - to; ++row) {
-        uintptr_t first = base + offsets[row];
-        for (Request* const end = to + pieces; to != end; first += 4 * step)
-          *to++ = {in_scalar(first), step};
-      }
-    });
-    end_ = to - requests_;
+  static CKREG_INLINE bool has_runs(const Modes& modes, Range range) {
+    const UnitMode unit = UnitMode::of(modes);
+    if (unit.period > 1) return unit.within(range.size()) >= 8;
+    return modes.stride[0] == 1 || modes.stride[0] == 2;
   }
 
-  Request* const requests_;
-  int64_t* const offsets_;
-  int64_t begin_ = 0, end_ = 0;
+  void add_runs(const Matrix& matrix, Range rows, Range columns) {
+    const int64_t element = size_of(matrix.type), row_bytes = matrix.rows.stride[0] * element;
+    const int64_t pitch = element * (UnitMode::of(matrix.columns).extent ? 1 : 2);
+    int64_t *const row_runs = offsets_, *end = row_runs;  // the offset and the rows of each
+    for_each_run(matrix.rows, rows.from(rows.begin, kMaxColumns),
+                 [&](int64_t, int64_t offset, int64_t length) {
+                   *end++ = offset * element;
+                   *end++ = length;
+                 });
+    RequestQueue queue = *this;  // which stays in registers
+    for_each_unit_run(matrix.columns, columns, [&](int64_t, int64_t offset, int64_t length) {
+      const int64_t bytes = (length - 1) * pitch + element;
+      const bool dense = row_bytes >= 0 && row_bytes <= bytes + kCacheLine;  // rows make one span
+      for (const int64_t* run = row_runs; run != end; run += 2) {
+        const int64_t spans = dense ? 1 : run[1], span = (run[1] - spans) * row_bytes + bytes;
+        uintptr_t first = uintptr_t(matrix.base) + offset * element + run[0];
+        for (int64_t i = 0; i < spans; ++i, first += row_bytes) queue.add(first, first + span - 1);
+      }
+    });
+    *this = queue;
+  }
+
+  Request *requests_, *begin_, *end_;
+  int64_t* offsets_;
+  int64_t pieces_;
 };
 
 }  // namespace ckreg::cpu::inline CKREG_ISA

@@ -31,9 +31,16 @@ CKREG_INLINE void run_tasks(int64_t count, int workers, const Body& body) {
 // For workers that claim their own work. Worker 0 calls `body`, and so does each other that arrives
 // before that call returns.
 struct Job {
-  void (*body)(void* context, int worker);
-  void* context;
+  void (*body)(const void* context, int worker);
+  const void* context;
 };
 void share(Job job, int workers);
+
+template <class Body>
+CKREG_INLINE void share(int workers, const Body& body) {
+  share({[](const void* context, int worker) { (*static_cast<const Body*>(context))(worker); },
+         &body},
+        workers);
+}
 
 }  // namespace ckreg::cpu

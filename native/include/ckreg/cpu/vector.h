@@ -1,5 +1,5 @@
 // The vector type of the instruction set that this translation unit is compiled for. All
-// intrinsics are here or in words.h, so that the rest of the core is written once.
+// intrinsics are here, in words.h or in bytes.h, so that the rest of the core is written once.
 #pragma once
 
 #include "ckreg/problem.h"
@@ -88,7 +88,7 @@ CKREG_INLINE void copy_few(char* to, const char* from, int bytes) {
   if (bytes >= 2 * kBytes) __builtin_unreachable();
   if (bytes >= kBytes) {
     __builtin_memcpy(to, from, kBytes);
-    __builtin_memcpy(to + bytes - kBytes, from + bytes - kBytes, kBytes);
+    __builtin_memcpy(to + (bytes & (kBytes - 1)), from + (bytes & (kBytes - 1)), kBytes);
   } else if constexpr (kBytes > 1) {
     copy_few<kBytes / 2>(to, from, bytes);
   }
@@ -171,6 +171,17 @@ CKREG_INLINE Vec<int32_t> extend(From v) {
     return bits_as<Vec<int32_t>>(_mm256_cvtepu16_epi32(bits_as<__m128i>(v)));
 #else
   return __builtin_convertvector(v, Vec<int32_t>);
+#endif
+}
+
+template <class Bytes>
+CKREG_INLINE Vec<int16_t> extend_to_shorts(Bytes v) {
+#if CKREG_VECTOR_BYTES == 64
+  return bits_as<Vec<int16_t>>(_mm512_maskz_cvtepi8_epi16(~0u, bits_as<__m256i>(v)));
+#elif CKREG_VECTOR_BYTES == 32
+  return bits_as<Vec<int16_t>>(_mm256_cvtepi8_epi16(bits_as<__m128i>(v)));
+#else
+  return __builtin_convertvector(v, Vec<int16_t>);
 #endif
 }
 

@@ -9,6 +9,10 @@ namespace ckreg::cpu::inline CKREG_ISA {
 
 inline constexpr int kPerWord = kPaired ? 2 : 1;
 
+CKREG_INLINE int64_t words_in(int64_t depth, int per_word) {
+  return (depth + per_word - 1) >> (per_word >> 1);  // it is 1, 2 or 4
+}
+
 // The dtype whose elements, contiguous along K, are words already.
 template <class T>
 inline constexpr DType kWordType = kPaired ? DType::bf16 : kOwnType<T>;

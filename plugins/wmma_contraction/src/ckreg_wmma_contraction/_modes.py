@@ -1,5 +1,6 @@
 """Orders, merges and splits indices so that a tile is contiguous in as many tensors as can be."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,12 +31,16 @@ def arrange(kept: list[Mode], summed: list[Mode], tensors: int, on_gpu: bool) ->
     n = _merged([mode for mode in kept if mode.strides[_B] and not mode.strides[_A]], _E)
     k = _merged(summed, _A if _contiguous(summed, _A) is not None else _B)
 
-    if _contiguous(m, _A) is None:
-        m.sort(key=lambda mode: mode.extent % _BOX != 0)
     if on_gpu:
+        if _contiguous(m, _A) is None:
+            m.sort(key=lambda mode: mode.extent % _BOX != 0)
         n, k = _interleaved(n, _B, _E, run=16), _interleaved(k, _A, _B, run=8)
     else:
-        n, k = _nested(n, _E, _B, run=64), _nested(k, _A, _B, run=32)
+        rows, columns, depth = (math.prod(mode.extent for mode in axis) for axis in (m, n, k))
+        # A is best read in place, and E is read before it is written.
+        weights = 1.5 * rows * depth, columns * depth, 3.0 * rows * columns
+        batch, m, n = (_by_locality(axis, weights, run=64) for axis in (batch, m, n))
+        k = _by_locality(k, weights, run=32)
     return [axis or [Mode(1, (0,) * tensors)] for axis in (batch, m, n, k)]
 
 
@@ -63,12 +68,21 @@ def _interleaved(modes: list[Mode], first: int, second: int, run: int) -> list[M
     return [mode for mode in (*lows, *highs, *others) if mode.extent != 1]
 
 
-def _nested(modes: list[Mode], first: int, second: int, run: int) -> list[Mode]:
-    """As `_interleaved`, with the whole of the second mode: the CPU's tiles are large."""
-    i, j = _contiguous(modes, first), _contiguous(modes, second)
-    if i is None or j is None or i == j:
+def _by_locality(modes: list[Mode], weights: tuple[float, float, float], run: int) -> list[Mode]:
+    """First the modes along which the most memory shares cache lines, by the `weights` of A, B and
+    E. If another tensor is contiguous along the second, a short run of the first brings it into
+    the same tile."""
+    if len(modes) < 2:
         return modes
-    low, high = modes[i].split(run)
-    ordered = [low, modes[j], high] if 4 * low.extent >= run else [modes[i], modes[j]]
-    others = [mode for place, mode in enumerate(modes) if place not in (i, j)]
-    return [mode for mode in (*ordered, *others) if mode.extent != 1]
+
+    def locality(mode: Mode) -> float:
+        strides = (abs(mode.strides[tensor]) for tensor in (_A, _B, _E))
+        return sum(w / stride for w, stride in zip(weights, strides, strict=True) if stride)
+
+    first, second, *others = sorted(modes, key=locality, reverse=True)
+    if 1 not in (second.strides[tensor] for tensor in (_A, _B, _E)):
+        return [first, second, *others]
+    low, high = first.split(run)
+    if 4 * low.extent < run or high.extent == 1 or locality(first) > 32 * locality(second):
+        return [first, second, *others]
+    return [low, second, high, *others]
