@@ -1,10 +1,12 @@
 """ckreg resolve"""
 
 import collections
+import math
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from ckreg._errors import ArgumentError, UnsupportedError
 from ckreg.cli._common import (
@@ -104,8 +106,11 @@ def _print_choices(choices: list[tuple[Instance, Choice]], explain: bool) -> Non
         print_table(headings, rows)
         return
     for row, (_, choice) in zip(rows, choices, strict=True):
-        row.append(f"{choice.seconds * 1e3:.3g} ms" + " measured" * (choice.source == "tuned"))
-    print_table([*headings, "estimate"], rows)
+        time = f"{choice.seconds * 1e3:.3g} ms" + " measured" * (choice.source == "tuned")
+        size = choice.workspace_bytes
+        row.append("last resort" if choice.seconds == math.inf else time)
+        row.append("unknown" if size is None else decimal(size))
+    print_table([*headings, "estimate", "workspace"], rows)
     chosen, choice = choices[0]
     fell = "; it fell to a catch-all, as the others refuse" * choice.fell_to_catch_all
     print(f"\nChosen: {chosen.id} ({choice.source}{fell})")

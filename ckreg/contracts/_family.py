@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
 from ckreg._errors import ArgumentError, UnsupportedError
+from ckreg._forks import delaying_forks
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._problem import Problem
 from ckreg.contracts._runs import Plan, check_arrays, surrounded
@@ -17,6 +18,8 @@ from ckreg.memory._allocation import allocate
 from ckreg.memory._libraries import is_immutable
 from ckreg.memory._streams import is_capturing, outlast_launch, synchronize
 from ckreg.memory._workspace import Kept
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,13 @@ class Family:
     """One parameterised kernel. ckreg makes an object of the class for each row of the catalog."""
 
     name: ClassVar[str]
-    operation: ClassVar[type[Argument]]
+    operation: type[Argument]  # `__init__` may set it, if the rows differ in it
     Params: ClassVar[Any] = Params  # a subclass of Params, or a tagged union of them
     features: ClassVar[Collection[str]] = ()  # those of `Argument.features` that it knows
+    # Whether its support check, estimate and workspace read no address beyond 16-byte alignment,
+    # and the first two answer alike for near counts of fixed NK's rows. They are then asked less.
+    rules_by_shape: ClassVar[bool] = False
+    fork_safe: ClassVar[bool] = True  # if not, another thread's fork waits for a launch to end
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -71,7 +78,8 @@ class Family:
         return functools.partial(self.launch, argument)
 
     def estimate(self, argument: Any) -> float | None:
-        """The expected time of a supported argument in seconds, if the family can tell."""
+        """The expected time of a supported argument in seconds, if the family can tell.
+        `math.inf` makes the instance a last resort, which tuning does not change."""
         return None
 
     def workspace_bytes(self, argument: Any) -> int:
@@ -169,10 +177,16 @@ class Instance:
         return surrounded(argument, functools.partial(self._run, argument))()
 
     def _run(self, argument: Argument) -> None:
+        launch = self._guarded(self.implementation.launch)
         if not (size := self.implementation.workspace_bytes(argument)):
-            return self.implementation.launch(argument)
-        self.implementation.launch(provided := _with_workspace(argument, size))
+            return launch(argument)
+        launch(provided := _with_workspace(argument, size))
         outlast_launch(provided.inputs[0])
+
+    def _guarded(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        if self.implementation.fork_safe:
+            return function
+        return functools.partial(_without_forks, function)
 
     def plan(self, argument: Argument) -> Callable[[], Any]:
         """A function that runs on the current contents of these arrays and returns the result."""
@@ -183,12 +197,13 @@ class Instance:
         return Plan(accepted, self._prepare(accepted))
 
     def _prepare(self, argument: Argument) -> Callable[[], None]:
+        prepare = self._guarded(self.implementation.prepare)
         if not (size := self.implementation.workspace_bytes(argument)):
-            return self.implementation.prepare(argument)
+            return self._guarded(prepare(argument))
         provided, like = _with_workspace(argument, size), argument.inputs[0]
         assert provided.workspace is not None
         kept = Kept(provided.workspace.array, provided.workspace.address, like)
-        prepared = self.implementation.prepare(provided)
+        prepared = self._guarded(prepare(provided))
         if not is_capturing(like):
             synchronize(like)  # the plan may run on another stream than its tables were written on
 
@@ -211,6 +226,11 @@ class Instance:
         if not support:
             raise UnsupportedError(f"{self.id} refuses this problem: {support.reason}")
         return argument.allocated()
+
+
+def _without_forks(function: Callable[..., Result], *arguments: Any) -> Result:
+    with delaying_forks():
+        return function(*arguments)
 
 
 def _with_workspace(argument: Argument, size: int) -> Argument:

@@ -74,6 +74,10 @@ class Target:
             return False
         return self.present is None or bool(self.present(device))
 
+    def multiprocessors(self, device: str) -> int:
+        """Of the card at `device` if it runs the target, or else of the least that does."""
+        return card_for(self, device).multiprocessors
+
 
 def built_in_target(name: str | Target) -> Target | None:
     plain = architecture(name)

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ckreg._errors import OutOfMemoryError
 from ckreg._memo import Memo
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._buckets import ROW_BITS, bucket
 from ckreg.contracts._family import Instance
-from ckreg.cores._family import has_core_rules
+from ckreg.cores._family import NativeFamily
 from ckreg.dispatch._factory import Factory, is_candidate
 from ckreg.dispatch._launch import Launch
-from ckreg.dispatch._placement import reads_addresses, unplaced
+from ckreg.dispatch._placement import has_own_rules, reads_addresses, unplaced
 from ckreg.dispatch._signature import Signature
 from ckreg.memory._libraries import is_torch
 
@@ -29,7 +30,7 @@ class Calls:
         self._launches: Memo[Launch] = Memo(_REMEMBERED_TENSORS)
         self._with_own_rules: dict[str, list[Instance]] = {}
         for instance in factory.instances():
-            if not has_core_rules(family := instance.implementation):
+            if has_own_rules(family := instance.implementation):
                 self._with_own_rules.setdefault(family.operation.kind, []).append(instance)
 
     def run(
@@ -49,26 +50,44 @@ class Calls:
                 launch = self._launches.get(_with_alignments(key, call))
         except Exception:  # describing it says what is wrong
             call = None
-        if call is None:
-            argument = describe()
-            return self.factory.select(argument, pinned).launch(argument)
-        if launch is None:
-            near = self._launches.get(_but_for_rows(call))
-            if launch := near and near.with_rows(call):
-                self._launches.put(key, launch, len(call.arrays) + 2)
-        if launch and launch.is_safe(call):
-            return launch(call)
+        near = instance = None
+        try:
+            if call is None:
+                instance = self.factory.select(argument := describe(), pinned)
+                return instance.launch(argument)
+            if launch is None:
+                near = self._launches.get(_but_for_rows(call))
+                if launch := near and near.with_rows(call):
+                    self._launches.put(key, launch, len(call.arrays) + 2)
+            if launch and launch.is_safe(call):
+                instance = launch.instance
+                return launch(call)
 
-        argument = describe()
-        if launch and launch.instance.is_supported_argument(argument):
-            launch.allow(call.addresses)
-            return launch(call)
-        return self._first_run(argument, call, key, pinned)
+            argument = describe()
+            if launch and launch.instance.is_supported_argument(argument):
+                instance = launch.instance
+                launch.allow(call.addresses)
+                return launch(call)
+            if near and _serves(near.instance, argument):
+                instance = near.instance
+            else:
+                instance = self.factory.select(argument, pinned)
+            return self._first_run(instance, argument, call, key, pinned)
+        except OutOfMemoryError as error:
+            if pinned is not None or instance is None:
+                raise
+            reason = str(error)  # the error itself would keep a result alive, in its frames
+        # This is not remembered, since the next call may find the memory free.
+        return self.factory._with_less_memory(Instance.launch, describe(), instance, reason)
 
     def _first_run(
-        self, argument: Argument, call: Signature, key: Hashable, pinned: str | None
+        self,
+        instance: Instance,
+        argument: Argument,
+        call: Signature,
+        key: Hashable,
+        pinned: str | None,
     ) -> Any:
-        instance = self.factory.select(argument, pinned)
         if not _is_repeatable(argument, call):
             return instance.launch(argument)
         placed = self._reading_addresses(argument)
@@ -92,6 +111,12 @@ class Calls:
             return []
         stand_in = unplaced(argument)
         return [each for each in own if reads_addresses(each.implementation, argument, stand_in)]
+
+
+def _serves(instance: Instance, argument: Argument) -> bool:
+    """Whether a Python family that was chosen for a near count of rows takes this one too."""
+    in_python = not isinstance(instance.implementation, NativeFamily)
+    return in_python and argument._takes_other_rows() and instance.implementation.rules_by_shape
 
 
 def _with_alignments(key: Hashable, call: Signature) -> Hashable:

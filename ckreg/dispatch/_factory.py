@@ -1,5 +1,6 @@
 """Resolves a problem to the instances that support it, ranks them and dispatches."""
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -7,18 +8,19 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from ckreg._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ckreg._errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, UnsupportedError
 from ckreg.checking import _first_launch
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Instance, Support
 from ckreg.contracts._problem import Problem, build_problem, read_fields
 from ckreg.contracts._runs import check_arrays
 from ckreg.contracts._targets import Target
+from ckreg.cores._family import NativeFamily
 from ckreg.dispatch._first_stage import computing, schemas_with
 from ckreg.dispatch._ranking import Ranked, best_first, expected_seconds
 from ckreg.files._documents import Document
@@ -35,6 +37,7 @@ from ckreg.tuning._scratch import scratch
 from ckreg.tuning._store import Entry, Store, user_store
 
 Verdicts = list[tuple[Instance, Support]]
+Result = TypeVar("Result")
 
 TUNING_SECONDS = 10.0
 _REFUSALS_IN_AN_ERROR = 5
@@ -47,6 +50,7 @@ class Choice(Support):
     source: Literal["pinned", "tuned", "estimated"] = "estimated"
     seconds: float = 0.0  # measured if tuned, else estimated
     fell_to_catch_all: bool = False  # it takes any strides, and all that are choosier refuse
+    workspace_bytes: int | None = None  # None if that is known only on its device
 
 
 class Factory:
@@ -125,11 +129,12 @@ class Factory:
             alone = self._catalog is not None and list(tiers.values()).count(each.tier) == 1
             if each.instance is pinned or (alone and each is ranked[0] and not pinned):
                 choice = Choice(source="pinned", seconds=each.estimate)
-            elif each.tuned:
+            elif each.tuned and not each.is_last_resort:
                 choice = Choice(source="tuned", seconds=each.tuned.seconds, fell_to_catch_all=fell)
             else:
                 choice = Choice(source="estimated", seconds=each.estimate, fell_to_catch_all=fell)
-            verdicts.append((each.instance, choice))
+            size = _workspace_bytes(each.instance, each.argument)
+            verdicts.append((each.instance, replace(choice, workspace_bytes=size)))
         verdicts += refusals
 
         asked = {each for each, _ in verdicts}
@@ -151,7 +156,36 @@ class Factory:
         """Select and prepare once. The function returned launches and gives the result."""
         if isinstance(argument, Problem):
             raise ArgumentError("a problem without arrays cannot be planned; call its bind() first")
-        return self.select(argument, instance).plan(argument)
+        chosen = self.select(argument, instance)
+        try:
+            return chosen.plan(argument)
+        except OutOfMemoryError as error:
+            if instance is not None:
+                raise
+            reason = str(error)  # the error itself would keep a result alive, in its frames
+        return self._with_less_memory(Instance.plan, argument, chosen, reason)
+
+    def _with_less_memory(
+        self,
+        start: Callable[[Instance, Argument], Result],
+        argument: Argument,
+        failed: Instance,
+        reason: str,
+    ) -> Result:
+        """Start the best instance whose workspace fits, as that of `failed` did not."""
+        argument.allocated()  # raises if it is the result that does not fit
+        tiers, too_much = self._tiers(), _workspace_bytes(failed, argument)
+        for each in self._ask(argument, None)[0]:
+            if each.instance is failed or each.tier != tiers.get(failed):  # a catalog's order pins
+                continue
+            size = _workspace_bytes(each.instance, argument)
+            if size and too_much is not None and size >= too_much:
+                continue
+            if _first_launch.passes(each.instance, argument):
+                with contextlib.suppress(OutOfMemoryError):
+                    return start(each.instance, argument)
+                too_much = size or too_much
+        raise OutOfMemoryError(reason)
 
     def tune(self, argument: Argument, budget: float = TUNING_SECONDS) -> Instance:
         """Verify and time the likeliest instances for about `budget` seconds, on copies of the
@@ -180,6 +214,7 @@ class Factory:
         candidates = [
             Candidate(each.instance, each.estimate, each is rivals[0] or each.tuned is not None)
             for each in rivals
+            if each is rivals[0] or not each.is_last_resort
         ]
         outcome = race(Bench(make), candidates, deadline)
         winner = outcome.winner
@@ -268,6 +303,14 @@ class Factory:
 def _stored(argument: Argument) -> Entry | None:
     choices = user_store().choices()
     return choices.get((device_model(argument.device), key_of(argument))) if choices else None
+
+
+def _workspace_bytes(instance: Instance, argument: Argument) -> int | None:
+    family = instance.implementation
+    with contextlib.suppress(Exception):  # a family need not be able to answer for a description
+        compiled = family._workspace_shown(argument) if isinstance(family, NativeFamily) else 0
+        return None if compiled is None else compiled + int(family.workspace_bytes(argument))
+    return None
 
 
 def _fallen_devices(ranked: list[Ranked], refusals: Verdicts) -> set[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from math import inf
 from typing import Any
 
@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Instance
-from ckreg.contracts._runs import surrounded
 from ckreg.cores._family import NativeFamily
 from ckreg.cores._kernel import Kernel
 from ckreg.dispatch._signature import Signature, is_plain_torch
-from ckreg.memory._allocation import allocator, check_fits
+from ckreg.memory._allocation import Allocator, allocator, check_fits
 from ckreg.memory._autograd import mark_written
 from ckreg.memory._libraries import is_torch
 from ckreg.memory._ordering import launch_in_order, left_on_host, refuse_capture, speakers
+from ckreg.memory._streams import outlast_launch
 from ckreg.memory._tensor import Tensor, reach, view
 
 _REMEMBERED_PLACES = 8
@@ -34,10 +34,11 @@ class Launch:
         family = instance.implementation
         self._kernel = family.repeatable(argument) if isinstance(family, NativeFamily) else None
         inputs, outputs = (
-            [Tensor(t.name, t.dtype, t.shape, t.strides, t.device) for t in tensors]
+            [replace(t, address=0, array=None, holder=None, seen=None) for t in tensors]
             for tensors in (argument.inputs, argument.outputs)
         )
         self._argument = argument.with_tensors(inputs, outputs)
+        self._in_python = None if self._kernel else _InPython(instance, argument, self._argument)
         self._torch_outputs = [i for i, t in enumerate(argument.outputs) if is_torch(t.array)]
         given = [*argument.inputs, *argument.outputs]
         self._speakers, self._on_host = speakers(given), left_on_host(given)
@@ -74,12 +75,6 @@ class Launch:
 
     def __call__(self, call: Signature) -> Any:
         argument, count = self._argument, len(self._argument.inputs)
-        if self._kernel is None:  # the family gets an Argument
-            tensors = [*argument.inputs, *argument.outputs]
-            for i, array in enumerate(call.arrays):
-                tensors[i] = view(tensors[i].name, array)
-            bound = argument.with_tensors(tensors[:count], tensors[count:]).allocated()
-            return surrounded(bound, functools.partial(self.instance._run, bound))()
         like = self._like or replace(argument.inputs[0], array=call.arrays[0])
         for i in self._on_host:
             refuse_capture(argument.inputs[i].name, call.arrays[i], like)
@@ -88,11 +83,16 @@ class Launch:
             array, address = allocate(like)
             results.append(array)
             addresses.append(address)
+        if self._kernel is None:
+            assert self._in_python
+            run = functools.partial(self._in_python.run, call.arrays[:count] + results)
+        else:
+            run = self._kernel.run  # type: ignore[assignment]
         if self._speakers:
             libraries = [replace(like, array=call.arrays[i]) for i in self._speakers]
-            launch_in_order(functools.partial(self._kernel.run, addresses, like), libraries)
+            launch_in_order(functools.partial(run, addresses, like), libraries)
         else:
-            self._kernel.run(addresses, like)
+            run(addresses, like)
         if self._torch_outputs:
             mark_written([results[i] for i in self._torch_outputs])
         return argument.result(results)
@@ -136,6 +136,36 @@ class Launch:
                 end = high
             previous = i
         return tuple(overlaps)
+
+
+class _InPython:
+    """Gives a family's `launch` an Argument, made from what the call's Signature has read."""
+
+    def __init__(self, instance: Instance, argument: Argument, described: Argument) -> None:
+        self._described, self._tensors = described, (*described.inputs, *described.outputs)
+        self._launch: Callable[[Argument], None] = instance._run
+        self._workspace: tuple[Tensor, Allocator] | None = None
+        if (family := instance.implementation).rules_by_shape:  # it need not be asked again
+            self._launch = instance._guarded(family.launch)
+            if size := family.workspace_bytes(argument):
+                check_fits("the workspace", size, argument.device)
+                wanted = Tensor("the workspace", "int8", (size,), (1,), argument.device)
+                self._workspace = wanted, allocator(wanted, argument.inputs[0])
+
+    def run(self, arrays: list[Any], addresses: list[int], like: Tensor) -> None:
+        count, places = len(self._described.inputs), zip(addresses, arrays, strict=True)
+        tensors = [
+            replace(tensor, address=address, array=array)
+            for tensor, (address, array) in zip(self._tensors, places, strict=True)
+        ]
+        argument = self._described.with_tensors(tensors[:count], tensors[count:])
+        if self._workspace is None:
+            return self._launch(argument)
+        wanted, allocate = self._workspace
+        array, address = allocate(like)
+        argument.workspace = replace(wanted, address=address, array=array)
+        self._launch(argument)
+        outlast_launch(like)
 
 
 def _room_needed(tensor: Tensor) -> float:

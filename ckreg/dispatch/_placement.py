@@ -39,9 +39,14 @@ def unplaced(argument: Argument) -> Argument:
     return argument.with_tensors(inputs, outputs)
 
 
+def has_own_rules(family: Family) -> bool:
+    """Whether its answers may turn on an address, or on the exact count of rows."""
+    return not (family.rules_by_shape or has_core_rules(family))
+
+
 def reads_addresses(family: Family, argument: Argument, stand_in: Argument) -> bool:
     """Beyond the 16-byte alignment that the tile cores read. `stand_in` is `unplaced(argument)`."""
-    if has_core_rules(family) or argument.features.difference(family.features):
+    if not has_own_rules(family) or argument.features.difference(family.features):
         return False
     try:
         with contextlib.suppress(Exception):  # which is a refusal, wherever the tensors lie

@@ -21,6 +21,10 @@ class Ranked(NamedTuple):
     estimate: float
     guessed: bool  # its family gave no estimate, so that is the default model's
 
+    @property
+    def is_last_resort(self) -> bool:
+        return self.estimate == math.inf
+
 
 def expected_seconds(instance: Instance, argument: Argument) -> tuple[float, bool]:
     """And whether that is a guess."""
@@ -47,7 +51,7 @@ def best_first(candidates: Iterable[Ranked], *, tuned: bool = True) -> list[Rank
         seconds, device = each.estimate, each.argument.device
         if each.guessed:
             seconds = min(_HOPELESS * seconds, best.get((each.tier, device), math.inf))
-        untuned = not (tuned and each.tuned)
+        untuned = not (tuned and each.tuned) or each.is_last_resort
         return each.tier, device == "cpu", untuned, seconds, each.guessed, each.estimate
 
     return sorted(candidates, key=place)

@@ -65,6 +65,8 @@ class Opened:
             return record
         targets = {each.name: each for plugin in (*others, record) for each in plugin.targets}
         made = make_instances(_document(self._catalog), self._families, record.name, targets)
+        for family in (each.implementation for each in made):
+            _check_operation(family, type(family).__name__)
         return replace(record, instances=tuple(made))
 
 
@@ -107,16 +109,19 @@ def _classes(hook: str, classes: Any, base: type) -> list[Any]:
     for each in classes:
         if not (isinstance(each, type) and issubclass(each, base)):
             raise PluginError(f"{hook} gave {each!r}, not a subclass of ckreg.{base.__name__}")
-        operation = getattr(each, "operation", None)
-        if not (
-            isinstance(operation, type)
-            and issubclass(operation, Argument)
-            and isinstance(getattr(operation, "kind", None), str)
-        ):
-            raise PluginError(
-                f"{each.__name__}.operation must be a subclass of ckreg.Argument that sets `kind`"
-            )
+        if base is not Family or hasattr(each, "operation"):  # or else each object sets its own
+            _check_operation(each, each.__name__)
     return list(classes)
+
+
+def _check_operation(owner: object, name: str) -> None:
+    operation = getattr(owner, "operation", None)
+    if not (
+        isinstance(operation, type)
+        and issubclass(operation, Argument)
+        and isinstance(getattr(operation, "kind", None), str)
+    ):
+        raise PluginError(f"{name}.operation must be a subclass of ckreg.Argument that sets `kind`")
 
 
 def _named(hook: str, given: Any, kind: type, spelling: re.Pattern[str] = _WORD) -> tuple[Any, ...]:
