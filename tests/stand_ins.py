@@ -38,7 +38,7 @@ def stand_ins(instances, device):
 
     configurations = {}
     for instance in instances:
-        if instance.target.name.startswith("gfx"):
+        if instance.target.name.startswith("gfx") and instance.family != "vendor":
             target = Anywhere(instance.target.name, device)
             family = type(instance.implementation)(target, instance.params)
             # Or every worker would begin with the check before each first launch.

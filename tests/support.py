@@ -15,6 +15,7 @@ from ckreg.contracts import _targets
 from ckreg.memory import _cards, _dlpack
 
 ROOT = Path(__file__).parents[1]
+OWN_PLUGINS = "wmma_contraction", "wmma_fixed_nk", "xdl_grouped"
 bfloat16 = ml_dtypes.bfloat16
 
 
@@ -23,15 +24,22 @@ def factory():
     return ckreg.Factory(ckreg.Registry(strict=True))
 
 
+@functools.cache
+def own_factory():
+    """Our own kernels, without the libraries' that `vendor` offers."""
+    return ckreg.Factory(ckreg.Registry(only=OWN_PLUGINS, strict=True))
+
+
 def supporting(argument):
-    """The instances that accept `argument`. There must be one, and the rest must say why not."""
+    """The instances that accept `argument`. One must be our own, and the rest must say why not."""
     verdicts = factory().explain(argument)
     for instance, support in verdicts:
         assert support or (support.reason and "support check" not in support.reason), (
             f"{instance.id}: {support.reason}"
         )
-    if not (instances := [instance for instance, support in verdicts if support]):
-        raise factory().unsupported(argument)
+    instances = [instance for instance, support in verdicts if support]
+    if all(instance.plugin == "vendor" for instance in instances):
+        raise own_factory().unsupported(argument)
     return instances
 
 

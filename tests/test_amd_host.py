@@ -7,7 +7,7 @@ import types
 
 import numpy as np
 import pytest
-from support import ROOT, altered, assert_equal, factory, forget_cards, whole, wide
+from support import ROOT, altered, assert_equal, forget_cards, own_factory, whole, wide
 
 import ckreg
 from ckreg import Storage
@@ -134,11 +134,11 @@ def test_each_family_has_several_instances_and_a_catch_all(target):
         ContractionProblem(dtype="float16", spec="mk,kn", sizes=dict.fromkeys("mnk", 64)),
     ]
     for problem in problems:
-        instances = factory().resolve(problem, target)
+        instances = own_factory().resolve(problem, target)
         assert len(instances) >= (2 if target in RDNA and problem is problems[0] else 3)
         assert not any(instance.run_on_hardware for instance in instances)
         problem.dtype, problem.storage = "float64", {"a": Storage(flip=(0,), step=3)}
-        assert factory().resolve(problem, target)
+        assert own_factory().resolve(problem, target)
     assert {instance.params.pipeline for instance in instances} == {"v1", "v3"}
 
 
@@ -156,7 +156,7 @@ def test_each_family_has_several_instances_and_a_catch_all(target):
 )
 def test_refusals_name_the_rule(change, reason):
     fields = {"dtype": "float16", "m": [9, 7], "n": 64, "k": 64} | change
-    instance = factory().instance("wmma_fixed_nk/gfx1201/prefill-128x128x32")
+    instance = own_factory().instance("wmma_fixed_nk/gfx1201/prefill-128x128x32")
     assert reason in instance.is_supported_argument(GroupedGemmFixedNKProblem(**fields)).reason
 
 
@@ -164,11 +164,11 @@ def test_refusals_name_the_rule(change, reason):
 @pytest.mark.parametrize("target", CDNA + RDNA)
 def test_the_rows_of_an_expert_choose_the_tile(target, rows, name):
     problem = GroupedGemmFixedNKProblem(dtype="bfloat16", m=rows, groups=32, n=4096, k=4096)
-    assert f"/{name}-" in factory().resolve(problem, target)[0].id
+    assert f"/{name}-" in own_factory().resolve(problem, target)[0].id
 
 
 def test_a_triton_row_that_cannot_launch_is_an_error_at_load(monkeypatch):
-    family = factory().instance("xdl_grouped/gfx942/128x128x64").implementation
+    family = own_factory().instance("xdl_grouped/gfx942/128x128x64").implementation
     with pytest.raises(ckreg.PluginError, match="runs on a GPU, and the target is cpu-avx2"):
         type(family)(ckreg.Target.named("cpu-avx2"), family.params)
     monkeypatch.setattr(family.kernels, "__package__", "json")

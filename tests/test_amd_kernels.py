@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, factory
+from support import ROOT, own_factory
 
 from ckreg.contracts._targets import AMD_CARDS
 
@@ -61,7 +61,7 @@ def _empty_cache(tmp_path_factory):
 
 
 def test_every_amd_instance_is_among_those_compiled():
-    on_amd = [each for each in factory().instances() if each.target.name in AMD_CARDS]
+    on_amd = [each for each in own_factory().instances() if each.target.name in AMD_CARDS]
     assert {(each.family, each.target.name) for each in on_amd} == set(PLACES)
 
 
@@ -71,7 +71,7 @@ def test_matrix_instructions_without_spills_and_within_the_lds(cli, write, famil
     assert status == 0, err
     reports = json.loads(out)
     listed = [
-        each.id for each in factory().instances() if each.id.startswith(f"{family}/{target}/")
+        each.id for each in own_factory().instances() if each.id.startswith(f"{family}/{target}/")
     ]
     assert sorted(report["id"] for report in reports) == sorted(listed)
     half = "bf16" if "bfloat16" in PROBLEMS[family] else "(?<!b)f16"

@@ -4,7 +4,7 @@ import ctypes
 import types
 
 import pytest
-from support import factory, forget_cards
+from support import forget_cards, own_factory
 
 import ckreg
 from ckreg.memory import _cards
@@ -21,7 +21,7 @@ LARGE = "xdl_grouped/sm_80/gather-128x128"
 def host(monkeypatch):
     """Gives this host a card and a driver, and the plugins a build of their CUDA instances."""
 
-    def describe(card, driver=13_000, toolkit="13.0.88"):
+    def describe(card, driver=13_000, toolkit="13.0.88", name="NVIDIA"):
         (major, minor), multiprocessors, shared = card
 
         def answer(pointer, value):
@@ -32,9 +32,10 @@ def host(monkeypatch):
         library = types.SimpleNamespace(
             cuDeviceGetAttribute=lambda to, attribute, index: answer(to, attributes[attribute]),
             cuDriverGetVersion=lambda to: answer(to, driver),
+            cuDeviceGetName=lambda to, size, index: setattr(to, "value", name.encode()),
         )
         monkeypatch.setattr(_cards, "cuda_driver", lambda: library)
-        for instance in factory().instances():
+        for instance in own_factory().instances():
             if instance.target.name.startswith("sm_"):
                 family = instance.implementation
                 monkeypatch.setattr(family, "_left_out", None)
@@ -46,13 +47,13 @@ def host(monkeypatch):
 
 
 def on_the_card(problem):
-    return [each.id for each in factory().resolve(problem.describe("cuda"))]
+    return [each.id for each in own_factory().resolve(problem.describe("cuda"))]
 
 
 @pytest.mark.parametrize("card", [RTX_3090, L4, RTX_5090])
 def test_an_instance_refuses_a_card_with_too_little_shared_memory(host, card):
     host(card)
-    reason = factory().instance(LARGE).is_supported_argument(GROUPS).reason
+    reason = own_factory().instance(LARGE).is_supported_argument(GROUPS).reason
     assert "bytes of shared memory, and a block gets 101,376" in reason
     assert on_the_card(GROUPS) == ["xdl_grouped/sm_80/gather-64x64"]
 
@@ -64,14 +65,14 @@ def test_and_takes_one_with_enough(host):
 
 def test_an_absent_card_is_the_least_of_its_target(host):
     host(((7, 5), 40, 65_536))
-    assert [each.id for each in factory().resolve(GROUPS, "sm_80")] == [
+    assert [each.id for each in own_factory().resolve(GROUPS, "sm_80")] == [
         "xdl_grouped/sm_80/gather-64x64"
     ]
 
 
 def test_a_build_is_absent_on_a_driver_of_an_earlier_major_version(host):
     host(H100, driver=12_080)
-    reason = factory().instance(LARGE).runs_here().reason
+    reason = own_factory().instance(LARGE).runs_here().reason
     assert "built with CUDA 13.0, and the driver is for CUDA 12.8" in reason
     assert not on_the_card(GROUPS)
 
@@ -87,7 +88,7 @@ def test_k_is_split_for_the_cards_own_multiprocessors(host, monkeypatch, card, s
     host(card)
     sizes = {"m": 192, "n": 512, "k": 2**16}  # 24 tiles, of which a multiprocessor may hold three
     argument = ContractionProblem(dtype="float32", spec="mk,kn", sizes=sizes).describe("cuda")
-    family = factory().instance("wmma_contraction/sm_80/v3-gather-64x64").implementation
+    family = own_factory().instance("wmma_contraction/sm_80/v3-gather-64x64").implementation
     asked = []
 
     def kernel(index, encoded, addresses):
@@ -104,7 +105,7 @@ def test_fewer_multiprocessors_take_longer(host):
     argument, times = problem.describe("cuda"), []
     for card in H100, H100_SLICE:
         host(card)
-        verdicts = factory().explain(argument)
+        verdicts = own_factory().explain(argument)
         times.append({each.id: choice.seconds for each, choice in verdicts if choice})
     assert times[0].keys() == times[1].keys() != set()
     assert all(times[1][id] > 2 * seconds for id, seconds in times[0].items())

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 from sample_plugins import Matmul, plugin_of
-from support import ROOT, factory
+from support import ROOT, factory, own_factory
 
 import ckreg
 from ckreg.problems import GroupedGemmProblem
@@ -149,7 +149,7 @@ def test_instances_yaml_is_what_is_installed():
 
 def test_a_row_that_was_not_compiled_says_to_rebuild(write):
     family = type(
-        factory().resolve(GroupedGemmProblem(dtype="f32", m=1, n=1, k=1))[0].implementation
+        own_factory().resolve(GroupedGemmProblem(dtype="f32", m=1, n=1, k=1))[0].implementation
     )
     rows = yaml.safe_load(family.catalog().read_bytes())["instances"]
     row = next(row for row in rows if "cpu-generic" in row["target"] and "mr" in row["params"])

@@ -42,7 +42,7 @@ def test_list_and_its_filters(cli, report):
 def test_resolve_run_and_check_take_every_kind(report, write, family):
     path = write(KINDS[family])
     resolved = [each for each in report("resolve", path) if each["target"].startswith("cpu")]
-    assert {each["family"] for each in resolved} == {family}
+    assert {each["family"] for each in resolved} == {family, "vendor"}
     ran = report("run", path, "--init", "integer", "--warmup", 0, "--repeat", 1)
     assert (ran["instance"], ran["verified"], ran["largest_error"]) == (resolved[0]["id"], True, 0)
     assert ran["tflops"] * ran["seconds"] * 1e12 == pytest.approx(2 * 14 * 8 * 12)

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import assert_equal, assert_right, factory, for_each_instance, on, whole, wide
+from support import (
+    assert_equal,
+    assert_right,
+    factory,
+    for_each_instance,
+    on,
+    own_factory,
+    whole,
+    wide,
+)
 
 import ckreg
 from ckreg.problems import ContractionProblem
@@ -153,5 +162,5 @@ def test_each_tuned_target_has_both_pipelines(target):
 def test_adjacent_indices_merge_before_an_instance_is_asked(spec, merged):
     sizes = {"a": 2, "b": 128, "n": 128, "k": 4, "l": 64}
     argument = ContractionProblem(dtype="float16", spec=spec, sizes=sizes).describe("cuda")
-    _, m, _, k = factory().resolve(argument, "sm_80")[0].implementation.gemm(argument).ranks
+    _, m, _, k = own_factory().resolve(argument, "sm_80")[0].implementation.gemm(argument).ranks
     assert (m == 1, k == 1) == (merged, merged)

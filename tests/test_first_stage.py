@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from support import factory
+from support import own_factory
 
 import ckreg
 from ckreg.checking._samples import samples
@@ -14,13 +14,13 @@ from ckreg.problems import BUILT_IN
 
 
 def names(**keywords):
-    return {each.id.rpartition("/")[2] for each in factory().instances(**keywords)}
+    return {each.id.rpartition("/")[2] for each in own_factory().instances(**keywords)}
 
 
 def test_the_kind_and_the_target_alone():
-    found = factory().instances(operation="Contraction", target="gfx1101")
+    found = own_factory().instances(operation="Contraction", target="gfx1101")
     prefix = "wmma_contraction/gfx1100/"
-    assert found == [each for each in factory().instances() if each.id.startswith(prefix)] != []
+    assert found == [each for each in own_factory().instances() if each.id.startswith(prefix)] != []
 
 
 def test_dtypes_layouts_and_steps_rule_instances_out():
@@ -44,9 +44,9 @@ def test_a_spec_needs_no_sizes():
 
 
 def test_a_field_chooses_among_the_operations():
-    found = factory().instances(epilogue=[("gated", "silu", "halves")], target="cpu-generic")
+    found = own_factory().instances(epilogue=[("gated", "silu", "halves")], target="cpu-generic")
     assert [each.family for each in found] == ["wmma_fixed_nk"]
-    found = factory().instances(layout="RCR", target="cpu-generic")
+    found = own_factory().instances(layout="RCR", target="cpu-generic")
     assert {each.family for each in found} == {"xdl_grouped", "wmma_fixed_nk"}
 
 
@@ -54,8 +54,10 @@ def test_a_field_chooses_among_the_operations():
 def test_the_second_stage_finds_nothing_that_the_first_left_out(schema):
     for problem in itertools.islice(samples(schema, 7), 1, 20, 2):
         fields = {name: getattr(problem, name, None) for name in ("dtype", "layout", "epilogue")}
-        first = factory().instances(operation=schema.operation.kind, target="sm_90a", **fields)
-        assert _is_thin(problem.describe()) or {*factory().resolve(problem, "sm_90a")} <= {*first}
+        first = own_factory().instances(operation=schema.operation.kind, target="sm_90a", **fields)
+        assert _is_thin(problem.describe()) or {*own_factory().resolve(problem, "sm_90a")} <= {
+            *first
+        }
 
 
 @pytest.mark.parametrize(
@@ -72,14 +74,14 @@ def test_the_second_stage_finds_nothing_that_the_first_left_out(schema):
 )
 def test_mistakes(keywords, message):
     with pytest.raises(ckreg.ArgumentError, match=message):
-        factory().instances(**keywords)
+        own_factory().instances(**keywords)
 
 
 def test_a_description_without_sizes(cli, write):
     file = write("operation: grouped_gemm\ndtype: FP16\nepilogue: [gelu]\n")
     status, out, _ = cli("resolve", file, "--target", "sm_90a", "--json")
     asked = {"operation": "grouped_gemm", "dtype": "float16", "epilogue": ["gelu"]}
-    expected = [each.id for each in factory().instances(**asked, target="sm_90a")]
+    expected = [each.id for each in own_factory().instances(**asked, target="sm_90a")]
     assert (status, [row["id"] for row in json.loads(out)]) == (0, expected)
     _, out, _ = cli("resolve", file, "--target", "sm_90a", "--explain")
     assert "last step\n  xdl_grouped/sm_90a/small-128x64x64" in out

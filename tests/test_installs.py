@@ -11,7 +11,7 @@ from support import ROOT
 
 pytestmark = pytest.mark.installs
 
-FIRST_PARTY = ["wmma_contraction", "wmma_fixed_nk", "xdl_grouped"]
+FIRST_PARTY = ["vendor", "wmma_contraction", "wmma_fixed_nk", "xdl_grouped"]
 EXAMPLES = ["bias_permute.yaml", "experts_int8_bias_gelu.yaml", "grouped_gemm.yaml"]
 UNCHANGED_CALL = """
 import ckreg, numpy
@@ -82,6 +82,10 @@ def test_a_plugin_alone_from_its_sdist_and_without_nvcc(tmp_path, wheel):
     assert "nvcc was not found" in plugin["absent"]["sm_90a"]
     assert alone.report("run", ROOT / "examples" / "grouped_gemm.yaml")["verified"]
 
+    alone.install(ROOT / "plugins" / "vendor")
+    assert "not installed" in alone.plugins()["vendor"]["absent"]["sm_80"]
+    assert alone.report("run", ROOT / "examples" / "bias_permute.yaml")["verified"]
+
     wheel.install(built)
     assert wheel.plugins()["xdl_grouped"]["origin"] == "ckreg-xdl-grouped"
     wheel.run("pip", "uninstall", "--yes", "ckreg-xdl-grouped")
@@ -98,7 +102,7 @@ def test_a_new_plugin_works_untouched(wheel, name):
 
     assert wheel.plugins()[name]["runs_here"] == 2
     resolved = wheel.report("resolve", f"{project}/problem.yaml")
-    assert {each["family"] for each in resolved} == {name, "xdl_grouped"}
+    assert {each["family"] for each in resolved} == {name, "vendor", "xdl_grouped"}
     (wheel.folder / "prefer.yaml").write_text(f'instances: [{name}, "*"]')
     chosen = wheel.run("python", "-c", UNCHANGED_CALL, CKREG_CATALOG="prefer.yaml")
     assert chosen.startswith(f"{name}/")
