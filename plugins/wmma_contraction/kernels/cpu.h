@@ -7,7 +7,7 @@
 template <class Params>
 ckreg::Kernel* make_kernel(const ckreg::Problem& problem) {
   using namespace ckreg;
-  if constexpr (Params::core == "direct" || Params::core == "staged")
+  if constexpr (Params::core == "loops" || Params::core == "staged")
     return cpu::direct::make_kernel(problem);
   else
     return cpu::make_kernel(problem, cpu::whole_groups, problem.header->groups, cpu::run<Params>);

@@ -1,6 +1,6 @@
 // The CPU's direct core, for one group with little reuse. A tile is a box of the problem's modes.
 // Vectors read and write it in place where its strides and dtypes allow, and through small buffers
-// elsewhere. native/src/cpu_direct*.cpp plan and run the tiles; this gives them their loops.
+// elsewhere. The cpu_direct*.cpp of wmma_contraction plan and run the tiles, with these loops.
 #pragma once
 
 #include "ckreg/cpu/direct_products.h"
@@ -9,13 +9,15 @@
 namespace ckreg::cpu::direct::inline CKREG_ISA {
 
 inline constexpr bool kManyRegisters = CKREG_VECTOR_BYTES == 64;  // 32, where the others have 16
-inline constexpr int kWideVectors = kManyRegisters ? kMostVectors : 2;
 inline constexpr int kDotRows = kManyRegisters ? kMostDotRows : 2;
 
 template <class T, int kRows = 1, int kVectors = 1>
 constexpr void list_products(Routines& routines) {
-  if constexpr (kRows == 1 || kVectors <= kWideVectors)
+  // The sums and a row of X leave room for an element of Y and a mask.
+  if constexpr (kManyRegisters || (kRows + 1) * kVectors + 2 <= 16) {
     routines.scaled[kRows - 1][kVectors - 1] = multiply_lanes<T, kRows, kVectors, false>;
+    routines.most_vectors[kRows - 1] = kVectors;
+  }
   if constexpr (kRows == 1) routines.paired[kVectors - 1] = multiply_lanes<T, 1, kVectors, true>;
   if constexpr (kRows <= kDotRows && kVectors <= 2)
     routines.dots[kRows - 1][kVectors - 1] = multiply_dots < T, kRows,
@@ -33,7 +35,6 @@ inline constexpr Routines kRoutines = [] {
   routines.own = kOwnType<T>;
   routines.lanes = kLanes<T>;
   routines.masks = kMaskedStores;
-  routines.wide_vectors = kWideVectors;
   routines.dot_rows = kDotRows;
   routines.pass = [](Way way, DType type, bool stores) {
     return stores ? pass_routine<T, true>(way, type) : pass_routine<T, false>(way, type);

@@ -8,8 +8,17 @@
 
 namespace ckreg::cpu::direct::inline CKREG_ISA {
 
-// Into the L2 cache, since a tile may fill L1.
-CKREG_INLINE void prefetch(const char* at, int64_t ahead) { __builtin_prefetch(at + ahead, 0, 2); }
+inline constexpr int kLineBytes = 64, kLineVectors = kLineBytes / CKREG_VECTOR_BYTES;
+
+CKREG_INLINE void prefetch(const char* at, int64_t ahead) { __builtin_prefetch(at + ahead); }
+
+// Hides where an address came from. The compiler would otherwise keep each offset from it in a
+// register of its own, and run out of them.
+template <class Address>
+CKREG_INLINE Address opaque(Address address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
 
 // Calls `body` with the start of each block. `count` is at least kWidth.
 template <int kWidth, class Body>
@@ -32,6 +41,21 @@ CKREG_INLINE void each_run(const Pass& pass, char* memory, char* buffer, Body bo
   });
 }
 
+// Calls `line` for each whole cache line of a run, and `vector` for the vectors that end it.
+template <int kWidth, int kSize, class Line, class Vector>
+CKREG_INLINE void each_line(const char* run, int64_t count, int64_t ahead, Line line,
+                            Vector vector) {
+  constexpr int kEach = greater(kWidth, kLineBytes / kSize);
+  int64_t i = 0;
+  for (; i + kEach <= count; i += kEach) {
+    prefetch(run + i * kSize, ahead);
+    line.template operator()<kEach>(i);
+  }
+  prefetch(run + lesser(i, count - 1) * kSize, ahead);
+  prefetch(run + (count - 1) * kSize, ahead);
+  for (; i < count; i = in_scalar(i + kWidth)) vector(lesser(i, count - kWidth));
+}
+
 // The even lanes of a, and the odd ones of b.
 template <class T>
 constexpr int even_then_odd(int lane) {
@@ -50,20 +74,27 @@ void load_runs(const Pass& pass, Cursor memory, char* buffer) {
     return load_widened<T, kType>(reinterpret_cast<const Element*>(from), lanes);
   };
   const auto each = [&](auto body) { each_run(pass, memory.at, buffer, body); };
-  const auto each_vector = [&](auto vector) {
-    each([&](const char* run, char* row) {
-      each_block<kWidth>(count,
-                         [&](int64_t i) { store(row + i * sizeof(T), vector(run + i * step)); });
-    });
-  };
   if (step == kSize && count >= kWidth) {
-    each_vector([&](const char* from) { return read(from, kWidth); });
+    each([&](const char* run, char* row) {
+      const auto vector = [&](int64_t i) {
+        const auto* const from = reinterpret_cast<const Element*>(run) + i;
+        store(row + i * sizeof(T), load_widened<T, kType>(from));
+      };
+      const auto line = [&]<int kCount>(int64_t i) {
+        CKREG_UNROLL
+        for (int j = 0; j < kCount; j += kWidth) vector(i + j);
+      };
+      each_line<kWidth, kSize>(run, count, memory.ahead, line, vector);
+    });
   } else if (step == kSize) {
     each([&](const char* run, char* row) { store(row, read(run, count)); });
   } else if (step == 2 * kSize && count >= kWidth) {
-    each_vector([&](const char* from) {
-      return shuffle<even_then_odd<T>>(read(from, kWidth),
-                                       read(from + (kWidth - 1) * kSize, kWidth));
+    each([&](const char* run, char* row) {
+      each_block<kWidth>(count, [&](int64_t i) {
+        const char *const low = run + 2 * i * kSize, *const high = low + (kWidth - 1) * kSize;
+        store(row + i * sizeof(T),
+              shuffle<even_then_odd<T>>(read(low, kWidth), read(high, kWidth)));
+      });
     });
   } else if (step == 0) {
     each([&](const char* run, char* row) {
@@ -82,6 +113,18 @@ void load_runs(const Pass& pass, Cursor memory, char* buffer) {
   }
 }
 
+constexpr int odd_lane(int lane) { return 2 * lane + 1; }
+
+// Two vectors at once take fewer shuffles. A NaN comes from arithmetic, so its upper half is a NaN.
+CKREG_INLINE Vec<uint16_t> pair_to_bfloat16(const char* from) {
+  const auto rounded = [&](int i) {
+    const auto x = load_as<Vec<float>>(from + i * sizeof(Vec<float>));
+    const auto bits = bits_as<Vec<uint32_t>>(x);
+    return bits_as<Vec<uint16_t>>(bits + (x == x ? 0x7fff + (bits >> 16 & 1) : 0));
+  };
+  return shuffle<odd_lane>(rounded(0), rounded(1));
+}
+
 template <class T, DType kType>
 void store_runs(const Pass& pass, Cursor memory, char* buffer) {
   using Element = Storage<kType>;
@@ -89,17 +132,29 @@ void store_runs(const Pass& pass, Cursor memory, char* buffer) {
   const int64_t count = pass.along, step = pass.step.memory;
   if (count < 1 || count > INT32_MAX / 8) __builtin_unreachable();
   const auto write = [&](char* to, const char* from, int lanes) {
-    prefetch(to, memory.ahead);
     store_narrowed<T, kType>(reinterpret_cast<Element*>(to), load_as<Vec<T>>(from), lanes);
   };
   const auto each = [&](auto body) { each_run(pass, memory.at, buffer, body); };
   if (step == kSize && count >= kWidth) {
     each([&](char* run, const char* row) {
-      each_block<kWidth>(count,
-                         [&](int64_t i) { write(run + i * kSize, row + i * sizeof(T), kWidth); });
+      const auto vector = [&](int64_t i) { write(run + i * kSize, row + i * sizeof(T), kWidth); };
+      const auto line = [&]<int kCount>(int64_t i) {
+        constexpr bool kInPairs = kSame<T, float> && kType == DType::bf16;
+        CKREG_UNROLL
+        for (int j = 0; j < kCount; j += kWidth << kInPairs) {
+          if constexpr (kInPairs)
+            store(run + (i + j) * kSize, pair_to_bfloat16(row + (i + j) * sizeof(T)));
+          else
+            vector(i + j);
+        }
+      };
+      each_line<kWidth, kSize>(run, count, memory.ahead, line, vector);
     });
   } else if (step == kSize) {
-    each([&](char* run, const char* row) { write(run, row, count); });
+    each([&](char* run, const char* row) {
+      prefetch(run, memory.ahead);
+      write(run, row, count);
+    });
   } else {
     each([&](char* run, const char* row) {
       for (int64_t i = 0; i < count; i += kWidth) {
@@ -202,15 +257,20 @@ void move_transposed(const Pass& given, Cursor memory, char* buffer) {
   each_start(pass, memory.at, buffer, [&](char* far, char* near) {
     each_block<kAcross>(pass.across, [&](int64_t across) {
       each_block<kAlong>(pass.along, [&](int64_t along) __attribute__((always_inline)) {
-        const int64_t* const far_rows = in_scalar(pass.memory_rows + across);
-        const int64_t* const near_rows = pass.buffer_rows + along;
-        char *const far_block = far + along * sizeof(T), *near_block = near + across * sizeof(T);
+        const int64_t* const far_rows = opaque(pass.memory_rows + across);
+        const int64_t* const near_rows = opaque(pass.buffer_rows + along);
+        char* const far_block = opaque(far + along * sizeof(T));
+        char* const near_block = opaque(near + across * sizeof(T));
         const auto far_row = [&](int i) { return far_block + far_rows[i]; };
         const auto near_row = [&](int i) { return near_block + near_rows[i]; };
-        if (along * sizeof(T) % 64 == 0) {
+        const auto request = [&](int offset) {
+          const int64_t* const rows = opaque(far_rows);
+          const char* const next = opaque(far_block + memory.ahead + offset);
           CKREG_UNROLL
-          for (int i = 0; i < kAcross; ++i) prefetch(far_row(i), memory.ahead);
-        }
+          for (int i = 0; i < kAcross; ++i) prefetch(next, rows[i]);
+        };
+        if (memory.ahead && along * sizeof(T) % kLineBytes == 0) request(0);
+        if (memory.ahead && along + kAlong == pass.along) request((kAlong - 1) * sizeof(T));
         if constexpr (kStores)
           transpose_block<T, kAcross, kAlong>(near_row, far_row);
         else

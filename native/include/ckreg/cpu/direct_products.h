@@ -5,8 +5,6 @@
 
 namespace ckreg::cpu::direct::inline CKREG_ISA {
 
-inline constexpr int kLineVectors = 64 / CKREG_VECTOR_BYTES;
-
 // The first lanes of a vector, or all of them. The others are read as zero.
 template <class T>
 class Edge {
@@ -25,11 +23,11 @@ class Edge {
 #endif
   }
 
+  // Without masks, it must not be all of them.
   CKREG_INLINE void write(char* to, Vec<T> v) const {
 #if CKREG_VECTOR_BYTES == 64
     _mm512_mask_storeu_epi32(to, (1 << words_) - 1, bits_as<__m512i>(v));
 #else
-    if (words_ == kLanes<int32_t>) return store(to, v);
     write_some(to, bits_as<Vec<int32_t>>(v));
 #endif
   }
@@ -60,6 +58,15 @@ void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool ad
   const auto read = [&](const char* from, int v) {
     return v == kVectors - 1 ? edge.read(from + v * kSize) : load_as<Vec<T>>(from + v * kSize);
   };
+  // A row that is not aligned ends in one more line.
+  const int64_t last_byte = (kVectors - 1) * kSize + patch.edge * sizeof(T) - 1;
+  const auto request = [&](const char* row, int64_t ahead) {
+    if (!ahead) return;
+    const char* const next = opaque(row + ahead);
+    CKREG_UNROLL
+    for (int v = 0; v < kVectors; v += kLineVectors) prefetch(next, v * kSize);
+    prefetch(next, last_byte);
+  };
   const Offsets* const last_k = patch.depth.entries + patch.depth.count;
 
   for (const Offsets *repeat = patch.repeats.entries, *last_repeat = repeat + patch.repeats.count;
@@ -73,47 +80,56 @@ void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool ad
         if (!kPairs) prefetch(y_rows[r], y.ahead);
       }
       for (int64_t lane = patch.begin * kSize; lane < patch.end * kSize; lane += kVectors * kSize) {
-        const char* const x_block = x.at + repeat->x + lane;
+        const char* const x_block = opaque(x.at + repeat->x + lane);
         Vec<T> block[kRows][kVectors] = {};
         const Offsets* k = patch.depth.entries;
         do {
           Vec<T> xs[kVectors];
-          const char* const x_row = x_block + k->x;
+          const char* const x_row = opaque(x_block + k->x);
+          request(x_row, x.ahead);
           CKREG_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            if (v % kLineVectors == 0) prefetch(x_row + v * kSize, x.ahead);
+          for (int v = 0; v < kVectors; ++v)
             xs[v] = kRows > 1 ? in_register(read(x_row, v)) : read(x_row, v);
-          }
           if (kRows > 1) prefetch(y_rows[0] + k->y, y.ahead);
           CKREG_UNROLL
           for (int r = 0; r < kRows; ++r) {
-            const char* const y_row = y_rows[r] + k->y + (kPairs ? lane : 0);
+            const char* const y_row = kPairs ? opaque(y_rows[r] + k->y + lane) : y_rows[r] + k->y;
+            if (kPairs) request(y_row, y.ahead);
             CKREG_UNROLL
             for (int v = 0; v < kVectors; ++v) {
-              if (kPairs && v % kLineVectors == 0) prefetch(y_row + v * kSize, y.ahead);
               const Vec<T> factor = kPairs ? read(y_row, v) : splat(load_as<T>(y_row));
               block[r][v] = multiply_add(xs[v], factor, block[r][v]);
             }
           }
         } while (++k != last_k);
 
-        char* const sums_block = sums.at + repeat->sums + lane;
-        CKREG_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          char* const to = sums_block + row[r].sums;
-          if (adds) {
-            CKREG_UNROLL
-            for (int v = 0; v < kVectors; ++v) block[r][v] += read(to, v);
-          }
+        // Each question is asked once for all the rows, since short sums leave no time for more.
+        const auto each_row = [&](auto body) __attribute__((always_inline)) {
+          char* const sums_block = opaque(sums.at + repeat->sums + lane);
           CKREG_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            if (v % kLineVectors == 0) prefetch(to + v * kSize, sums.ahead);
-            if (v == kVectors - 1)
-              edge.write(to + v * kSize, block[r][v]);
-            else
-              store(to + v * kSize, block[r][v]);
-          }
+          for (int r = 0; r < kRows; ++r) body(opaque(sums_block + row[r].sums), block[r]);
+        };
+        if (adds) {
+          each_row([&](const char* to, Vec<T>* vectors) {
+            CKREG_UNROLL
+            for (int v = 0; v < kVectors; ++v) vectors[v] += read(to, v);
+          });
         }
+        const auto write = [&](auto last) __attribute__((always_inline)) {
+          each_row([&](char* to, const Vec<T>* vectors) __attribute__((always_inline)) {
+            CKREG_UNROLL
+            for (int v = 0; v < kVectors; v += kLineVectors) prefetch(to + v * kSize, sums.ahead);
+            CKREG_UNROLL
+            for (int v = 0; v < kVectors - 1; ++v) store(to + v * kSize, vectors[v]);
+            last(to + (kVectors - 1) * kSize, vectors[kVectors - 1]);
+          });
+        };
+        if (kMaskedStores || patch.edge < kLanes<T>)
+          write([&](char* to, Vec<T> v) { edge.write(to, v); });
+        else
+          write([](char* to, Vec<T> v) { store(to, v); });
+        if (sums.ahead && lane + kVectors * kSize == patch.end * kSize)
+          each_row([&](const char* to, const Vec<T>*) { prefetch(to, sums.ahead + last_byte); });
       }
     }
   }
@@ -144,17 +160,23 @@ void multiply_dots(const Patch& given, Cursor x, Cursor y, Cursor sums, bool add
         for (int i = 0; i < kYs; ++i)
           y_rows[i] = y.at + k->y + (kRows > 1 ? repeat->y + row[i].y : repeat[i].y + row->y);
 
+        const auto request = [&](int64_t lane) __attribute__((always_inline)) {
+          const int64_t x_next = opaque(lane + x.ahead), y_next = opaque(lane + y.ahead);
+          CKREG_UNROLL
+          for (int p = 0; p < kRepeats; ++p) prefetch(x_rows[p], x_next);
+          if (!y.ahead) return;
+          CKREG_UNROLL
+          for (int i = 0; i < kYs; ++i) prefetch(y_rows[i], y_next);
+        };
         const auto add = [&](int64_t lane, int chain, bool starts_line,
                              auto read) __attribute__((always_inline)) {
+          lane = opaque(lane);
+          if (starts_line) request(lane);
           Vec<T> ys[kYs];
           CKREG_UNROLL
-          for (int i = 0; i < kYs; ++i) {
-            if (starts_line) prefetch(y_rows[i] + lane, y.ahead);
-            ys[i] = in_register(read(y_rows[i] + lane));
-          }
+          for (int i = 0; i < kYs; ++i) ys[i] = in_register(read(y_rows[i] + lane));
           CKREG_UNROLL
           for (int p = 0; p < kRepeats; ++p) {
-            if (starts_line) prefetch(x_rows[p] + lane, x.ahead);
             const Vec<T> xs =
                 kRows > 1 ? in_register(read(x_rows[p] + lane)) : read(x_rows[p] + lane);
             CKREG_UNROLL
@@ -163,18 +185,19 @@ void multiply_dots(const Patch& given, Cursor x, Cursor y, Cursor sums, bool add
           }
         };
         const auto whole = [](const char* from) { return load_as<Vec<T>>(from); };
-        // One sum alone would wait for each addition, so it is kept in several parts.
-        constexpr int kChains = kRows * kRepeats == 1 ? kDotRepeats : 1;
-        constexpr int kUnrolled = greater(kChains, kLineVectors);
-        int64_t lane = 0;
-        for (; lane + kUnrolled * kSize <= last_lane; lane += kUnrolled * kSize) {
+        // One sum alone would wait for each addition and each line, so it is taken in parts.
+        constexpr int kParts = kRows * kRepeats == 1 ? kDotRepeats : 1;
+        const int64_t part = uint64_t(last_lane) / (kParts * kLineBytes) * kLineBytes;
+        for (int64_t lane = 0; lane < part; lane += kLineBytes) {
           CKREG_UNROLL
-          for (int v = 0; v < kUnrolled; ++v)
-            add(lane + v * kSize, v % kChains, v % kLineVectors == 0, whole);
+          for (int i = 0; i < kParts * kLineVectors; ++i)
+            add(lane + i % kParts * part + i / kParts * kSize, i % kParts, i < kParts, whole);
         }
-        if constexpr (kUnrolled > 1)
-          for (; lane < last_lane; lane = in_scalar(lane + kSize)) add(lane, 0, true, whole);
+        if constexpr (kParts * kLineVectors > 1)
+          for (int64_t lane = kParts * part; lane < last_lane; lane = in_scalar(lane + kSize))
+            add(lane, 0, true, whole);
         add(last_lane, 0, true, [&](const char* from) { return edge.read(from); });
+        request(last_lane + patch.edge * sizeof(T) - 1);
       } while (++k != last_k);
 
       CKREG_UNROLL

@@ -71,9 +71,9 @@ inline constexpr int kMostDotRows = 4, kDotRepeats = 4;
 struct Routines {
   DType own;
   int lanes;
-  bool masks;        // whether part of a vector is stored as quickly as a whole one
-  int wide_vectors;  // the most in a block of several rows
-  int dot_rows;
+  bool masks;                   // whether part of a vector is stored as quickly as a whole one
+  int dot_rows;                 // the most in a block
+  int most_vectors[kMostRows];  // by the rows of the block
   Pass::Routine (*pass)(Way, DType, bool stores);
   // Vectors run along the result. Y is a scalar for each row, or else vectors like X's.
   Patch::Routine scaled[kMostRows][kMostVectors], paired[kMostVectors];

@@ -1,102 +1,24 @@
 // The direct core's kernel: tables for each shape of tile, and the walk over the tiles.
 #include <algorithm>
 #include <atomic>
-#include <cstring>
-#include <optional>
 
 #include "ckreg/cpu/team.h"
 #include "ckreg/validate.h"
-#include "cpu_direct_tiling.h"
-#include "cpu_host.h"
+#include "cpu_direct_shape.h"
+#include "native/src/cpu_host.h"
 
 namespace ckreg::cpu::direct {
 namespace {
 
 constexpr double kCyclesPerTask = 30'000;  // less does not repay waking a thread
+constexpr int64_t kLongestChain = 64;  // of tiles added to the same sums, which bounds their error
 constexpr int kTasksPerWorker = 16;
 constexpr int64_t kTasksWanted = 64;       // which a long sum is split to give
 constexpr double kCyclesPerSplitByte = 8;  // of sums: the work that hides the cost of adding them
-constexpr int64_t kBufferPitch = kBufferBytes + 5 * kCacheLine;  // room for a last vector
+// It leaves room for a last vector. And each buffer starts earlier in its page than the one that it
+// is filled from, or loads would seem to depend on the stores just before them.
+constexpr int64_t kBufferPitch = kBufferBytes + 4096 - 13 * kCacheLine;
 static_assert(5 * kBufferPitch <= kMaxBlockBytes);
-
-// The tables for one shape of tile.
-class Shape {
- public:
-  Shape(const Nest& nest, const Routines& routines, const Scheme& scheme, const Extents& tile);
-
-  std::vector<Patch> patches;
-  std::vector<std::optional<Move>> moves;  // of each tensor that is not used in place
-  int64_t sums = 1;
-
- private:
-  Tables<Offsets> tables_;
-};
-
-Shape::Shape(const Nest& nest, const Routines& routines, const Scheme& scheme,
-             const Extents& tile) {
-  const int size = size_of(routines.own);
-  std::vector<int64_t> strides[3];
-  for (int tensor = 0; tensor <= nest.e(); ++tensor) {
-    const int buffer = std::min(tensor, 2);
-    const Box box = box_of(nest, scheme, tile, tensor);
-    strides[buffer].assign(tile.size(), 0);
-    for (size_t i = 0; i < box.size(); ++i)
-      strides[buffer][scheme.layouts[buffer][i]] =
-          size * (scheme.in_place[buffer] ? box[i].memory : box[i].buffer);
-    moves.emplace_back();
-    if (!scheme.in_place[buffer])
-      moves.back().emplace(box, nest.dtypes[tensor], tensor == nest.e(), routines);
-  }
-  for (int mode : scheme.layouts[2]) sums *= tile[mode];
-
-  const auto table = [&](Role role) {
-    std::vector<Offsets> all{{0, 0, 0}};
-    for (size_t mode = 0; mode < tile.size(); ++mode) {
-      if (scheme.roles[mode] != role) continue;
-      const size_t period = all.size();
-      all.resize(period * tile[mode]);
-      for (size_t i = period; i < all.size(); ++i) {
-        const auto [x, y, sums] = all[i - period];
-        all[i] = {x + strides[scheme.x][mode], y + strides[scheme.y][mode],
-                  sums + strides[2][mode]};
-      }
-    }
-    const int64_t count = all.size();
-    return Table{tables_.keep(std::move(all)), count};
-  };
-  const Table repeats = table(Role::repeats), rows = table(Role::rows), depth = table(Role::depth);
-
-  // Whole blocks come first in each direction, and then one that takes the rest.
-  const Blocking b(nest, routines, scheme, tile);
-  const int edge = b.lanes - (b.vectors - 1) * routines.lanes;
-  const auto cut = [](int64_t count, int64_t whole, int block, auto add) {
-    if (whole) add(0, whole, block);
-    if (whole < count) add(whole, count, count - whole);
-  };
-  cut(b.rows, b.rows - b.rows % b.block_rows, b.block_rows,
-      [&](int64_t top, int64_t end, int height) {
-        const Table some_rows{rows.entries + top, end - top};
-        if (scheme.dots) {
-          const int64_t whole = b.repeats - b.repeats % kDotRepeats;
-          return cut(b.repeats, whole, kDotRepeats, [&](int64_t first, int64_t last, int width) {
-            patches.push_back({routines.dots[height - 1][width == kDotRepeats],
-                               {repeats.entries + first, last - first},
-                               some_rows,
-                               depth,
-                               0,
-                               b.vectors,
-                               edge});
-          });
-        }
-        // The one block of a short row goes with its edge.
-        const int64_t whole = b.lanes / routines.lanes / b.block_vectors * b.block_vectors;
-        cut(b.vectors, whole, b.block_vectors, [&](int64_t first, int64_t last, int width) {
-          const auto& widths = scheme.pairs ? routines.paired : routines.scaled[height - 1];
-          patches.push_back({widths[width - 1], repeats, some_rows, depth, first, last,
-                             last == b.vectors ? edge : routines.lanes});
-        });
-      });
-}
 
 // A loop over tiles.
 struct TileLoop {
@@ -132,13 +54,13 @@ class DirectKernel final : public Kernel {
     }
 
     sums_bytes_ = size_of(routines.own);
-    for (int mode : tiling_.scheme.layouts[2]) sums_bytes_ *= tiling_.tile[mode];
+    for (int mode : tiling_.scheme.layouts[kSums]) sums_bytes_ *= tiling_.tile[mode];
     sums_bytes_ = round_up(sums_bytes_, kCacheLine);
     const double least = std::max(kCyclesPerTask, kCyclesPerSplitByte * sums_bytes_);
     splits_ =
         std::clamp<double>(tiling_.cycles / result_tiles_ / least, 1,
                            std::clamp<int64_t>(kTasksWanted / result_tiles_, 1, depth_tiles_));
-    if (splits_ > 1) tiling_.scheme.in_place[2] = false;
+    if (splits_ > 1 || depth_tiles_ > kLongestChain) tiling_.scheme.in_place[kSums] = false;
 
     shapes_.reserve(tiles.size());
     for (const Extents& tile : tiles) shapes_.emplace_back(nest_, routines, tiling_.scheme, tile);
@@ -174,8 +96,7 @@ class DirectKernel final : public Kernel {
       Walk walk(*this, buffers.addresses, scratch[worker], tile * depth_tiles_ + begin);
       walk.sum(share(depth_tiles_, split + 1, splits_) - begin, sums + split * sums_bytes_);
       if (ended[tile].fetch_add(1, std::memory_order_acq_rel) + 1 < splits_) return;
-      for (int64_t i = 1; i < splits_; ++i)
-        routines_.apply({Op::add, 1, 1}, sums, walk.shape().sums, sums + i * sums_bytes_);
+      for (int64_t i = 1; i < splits_; ++i) walk.add(sums, sums + i * sums_bytes_);
       walk.finish(sums);
     });
   }
@@ -208,31 +129,44 @@ class DirectKernel final : public Kernel {
 
     // Adds up the products of `count` tiles, in E if that is used in place. It stays on the last.
     void sum(int64_t count, char* sums) {
-      const Scheme& scheme = k_.tiling_.scheme;
-      const Cursor to = scheme.in_place[2] ? cursor(k_.nest_.e()) : Cursor{sums, 0};
-      for (int64_t i = 0; i < count; ++i) {
-        if (i) advance();
-        const Cursor x = operand(scheme.x), y = operand(scheme.y);
-        for (const Patch& patch : shape().patches) patch.routine(patch, x, y, to, i > 0);
+      const bool in_place = k_.tiling_.scheme.in_place[kSums];
+      add_chain(count, in_place ? cursor(k_.nest_.e()) : Cursor{sums, 0});
+      while ((count -= kLongestChain) > 0) {
+        advance();
+        add_chain(count, {buffer(kTerm), 0});
+        add(sums, buffer(kTerm));
       }
+    }
+
+    void add(char* sums, const char* term) const {
+      k_.routines_.apply({Op::add, 1, 1}, sums, shape().sums, term);
     }
 
     // A tile of every D is read before that of E is written, so E may be one of them.
     void finish(char* sums) const {
-      if (k_.tiling_.scheme.in_place[2]) return;
+      if (k_.tiling_.scheme.in_place[kSums]) return;
       int tensor = k_.problem_.first_d();
       for (int i = 0; i < k_.problem_.step_count(); ++i) {
         const Step& step = k_.problem_.epilogue()[i];
-        if (step.reads_tensor()) move(tensor++, buffer(kD));
-        k_.routines_.apply(step, sums, shape().sums, buffer(kD));
+        if (step.reads_tensor()) move(tensor++, buffer(kTerm));
+        k_.routines_.apply(step, sums, shape().sums, buffer(kTerm));
       }
       move(k_.nest_.e(), sums);
     }
 
    private:
-    enum { kSums = 2, kD, kSpare };  // the buffers after A's and B's
+    enum { kTerm = kSums + 1, kSpare };  // more buffers. A term is a D, or part of a long sum
 
     char* buffer(int which) const { return buffers_ + which * kBufferPitch; }
+
+    void add_chain(int64_t count, Cursor sums) {
+      const Scheme& scheme = k_.tiling_.scheme;
+      for (int64_t i = 0; i < std::min(count, kLongestChain); ++i) {
+        if (i) advance();
+        const Cursor x = operand(scheme.x), y = operand(scheme.y);
+        for (const Patch& patch : shape().patches) patch.routine(patch, x, y, sums, i > 0);
+      }
+    }
 
     void find_shape() {
       shape_ = 0;
@@ -241,7 +175,6 @@ class DirectKernel final : public Kernel {
     }
 
     Cursor cursor(int tensor) const {
-      char* at = reinterpret_cast<char*>(addresses_[tensor]) + k_.nest_.origins[tensor];
       if (tensor <= kB && k_.nest_.constants[tensor] != Nest::Constant::none)
         return {k_.constant(tensor), 0};
       int64_t offset = 0, ahead = 0;
@@ -251,7 +184,8 @@ class DirectKernel final : public Kernel {
         if (!ahead && index_[i] + 1 < k_.loops_[i].trips) ahead = stride - offset;
         offset += index_[i] * stride;
       }
-      return {at + offset, ahead};
+      return {reinterpret_cast<char*>(addresses_[tensor]) + k_.nest_.origins[tensor] + offset,
+              ahead};
     }
 
     void move(int tensor, char* to) const {

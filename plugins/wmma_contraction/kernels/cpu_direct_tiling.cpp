@@ -11,18 +11,22 @@ namespace {
 
 constexpr double kLine = 64;
 constexpr double kTileCycles = 150;
-constexpr double kNearLineCycles = 1.5;  // from the L2 cache
+constexpr double kNearLineCycles = 2.5;  // from the L2 cache
 constexpr double kFarLineCycles = 9;
-constexpr double kNearBytes = 256 << 10;  // what stays in the L2 cache
-constexpr double kRunBytes = 192;         // what it costs to start a run far from the last
-constexpr double kResumedBytes = 64;
+constexpr double kNearBytes = 128 << 10;      // what stays in the L2 cache
+constexpr double kResidentBytes = 512 << 10;  // a tensor that may be walked in any order
+constexpr double kRunBytes = 192;             // what it costs to start a run far from the last
+constexpr double kResumedBytes = 96;          // the same, where a recent tile left off
 constexpr double kL1Bytes = 32 << 10;
-constexpr double kSpillCycles = 3;
+constexpr double kAheadBytes = 18 << 10;  // a tile that stays in L1 together with the next
+constexpr double kEvicted = 0.15;         // the further share of traffic for one that does not
+constexpr double kSpillCycles = 3;        // for a line of a buffer that has left L1
 constexpr double kTileBytes =
     160 << 10;  // of all tensors, so that this tile and the next fit in the L2 cache
 constexpr double kExposed =
     0.5;  // the share of the shorter of arithmetic and traffic that is not hidden
 constexpr double kWorthGrowing = 0.99;
+constexpr double kTrialCycles = 1000;   // of this model, on one tile
 constexpr int64_t kLongestChain = 512;  // of additions in one register, which bounds their error
 constexpr int64_t kLongestTable = 1024;
 constexpr int kMostUneven = 4;  // modes whose last tile is shorter. Each doubles the tables
@@ -57,7 +61,7 @@ class Model {
 
     double work = product(blocking), traffic = 0, held = 0, buffered = 0;
     for (int tensor = 0; tensor <= nest_.e(); ++tensor) {
-      const int buffer = std::min(tensor, 2);
+      const int buffer = std::min(tensor, kSums);
       double bytes = size_;
       for (int mode : scheme_.layouts[buffer]) bytes *= tile[mode];
       if (bytes > kBufferBytes) return INFINITY;
@@ -72,6 +76,8 @@ class Model {
     if (held > kTileBytes) return INFINITY;
     // The rest of the tile streams through L1 too, and pushes the buffers out.
     work += kSpillCycles * buffered / kLine * std::clamp(held / kL1Bytes - 1, 0.0, 1.0);
+    // And what is prefetched for the next one no longer stays there.
+    traffic *= 1 + kEvicted * std::clamp(held / kAheadBytes - 1, 0.0, 1.0);
     work *= tiles;
     return tiles * kTileCycles +
            filled * (std::max(work, traffic) + kExposed * std::min(work, traffic));
@@ -136,7 +142,8 @@ class Model {
       if (stride(mode, tensor) || covered > kNearBytes) far_tiles *= trips;
       if (stride(mode, tensor)) covered *= trips;
     }
-    const double start = before_cut < kNearBytes ? kResumedBytes : kRunBytes;
+    double start = before_cut < kNearBytes ? kResumedBytes : kRunBytes;
+    if (nest_.bytes[tensor] < kResidentBytes) start = 0;
     const double far = far_tiles * runs * (run + start) / kLine * kFarLineCycles;
     return near + far * (tensor == nest_.e() ? 1.3 : 1);
   }
@@ -176,8 +183,9 @@ std::vector<Scheme> schemes(const Nest& nest, const Routines& routines) {
         if (nest.modes[mode].summed != summed || count >= 4 * routines.lanes) continue;
         lanes.push_back(mode);
         count *= nest.modes[mode].extent;
-        add(lanes);
+        if (4 * count >= routines.lanes) add(lanes);
       }
+      if (!lanes.empty()) add(lanes);
     }
   }
   const auto longest = std::ranges::max_element(nest.modes, {}, &Mode::extent);
@@ -195,13 +203,14 @@ int64_t grown(const Nest& nest, const Routines& routines, const Scheme& scheme, 
     unit = routines.lanes;
   else if (length >= 2)
     unit = length >= routines.lanes ? routines.lanes : 4;
+  if (own.extent < unit + unit / 2) return own.extent;
   const int64_t trips = ceil_div(own.extent, std::max(2 * length + length / 4, unit));
   return std::min(own.extent, round_up(ceil_div(own.extent, trips), unit));
 }
 
 // Doubles the tile along whichever mode helps most, until none can be. Only a mode that lengthens
 // some tensor's runs, or is next in its role, is tried.
-Tiling grow(const Nest& nest, const Routines& routines, const Scheme& scheme) {
+Tiling grow(const Nest& nest, const Routines& routines, const Scheme& scheme, int& trials) {
   Model model(nest, routines, scheme);
   Extents tile(nest.modes.size(), 1);
   for (int mode : scheme.lanes) tile[mode] = nest.modes[mode].extent;
@@ -224,6 +233,7 @@ Tiling grow(const Nest& nest, const Routines& routines, const Scheme& scheme) {
       const int role = 1 << int(scheme.roles[mode]);
       if (!is_cut(mode) || (roles & role && !(modes >> mode & 1))) continue;
       roles |= role;
+      ++trials;
       const int64_t length = tile[mode];
       tile[mode] = grown(nest, routines, scheme, mode, length);
       if (const double cycles = model.cycles(tile); cycles < least)
@@ -255,7 +265,12 @@ Tiling choose_tiling(const Nest& nest, const Routines& routines) {
       consider({scheme, whole, Model(nest, routines, scheme).cycles(whole)});
     if (best->cycles < kSmallCycles) return *best;
   }
-  for (const Scheme& scheme : all) consider(grow(nest, routines, scheme));
+  // A shape may be met only once, so the search ends when it has cost a few launches.
+  int trials = 0;
+  for (const Scheme& scheme : all) {
+    consider(grow(nest, routines, scheme, trials));
+    if (trials * kTrialCycles > 5 * best->cycles) break;
+  }
   return *best;
 }
 

@@ -73,8 +73,8 @@ Nest::Nest(const Problem& problem, DType own) : has_steps(problem.step_count()) 
     }
   }
   // A written byte costs more than a read one.
-  const int operand = bytes[kB] > bytes[kA],
-            largest = bytes[operand] > 1.5 * bytes[e()] ? operand : e();
+  const int operand = bytes[kB] > bytes[kA];
+  const int largest = bytes[operand] > 1.5 * bytes[e()] ? operand : e();
 
   origins.resize(tensors);
   for (Mode& mode : modes) {
@@ -121,15 +121,15 @@ Scheme::Scheme(const Nest& nest, const Routines& routines, int x, std::vector<in
   if (dots) {
     for (Role role : {Role::repeats, Role::rows})
       for (int mode = 0; mode < std::ssize(roles); ++mode)
-        if (roles[mode] == role) layouts[2].push_back(mode);
+        if (roles[mode] == role) layouts[kSums].push_back(mode);
   } else {
-    lay_out(2, nest.e(), true);
+    lay_out(kSums, nest.e(), true);
   }
-  in_place[2] = !dots && !nest.has_steps && in_place[2];
+  in_place[kSums] = !dots && !nest.has_steps && in_place[kSums];
 }
 
 Box box_of(const Nest& nest, const Scheme& scheme, const Extents& tile, int tensor) {
-  const std::vector<int>& layout = scheme.layouts[std::min(tensor, 2)];
+  const std::vector<int>& layout = scheme.layouts[std::min(tensor, kSums)];
   Box box;
   box.reserve(layout.size());
   int64_t stride = 1;
@@ -152,7 +152,7 @@ Blocking::Blocking(const Nest& nest, const Routines& routines, const Scheme& sch
   vectors = ceil_div(lanes, routines.lanes);
   const int most_dot_rows = shares_y ? routines.dot_rows : 1;
   block_rows = even_block(rows, scheme.dots ? most_dot_rows : scheme.pairs ? 1 : kMostRows);
-  block_vectors = even_block(vectors, block_rows > 1 ? routines.wide_vectors : kMostVectors);
+  block_vectors = even_block(vectors, routines.most_vectors[block_rows - 1]);
 }
 
 }  // namespace ckreg::cpu::direct

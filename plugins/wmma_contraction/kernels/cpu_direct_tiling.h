@@ -32,6 +32,9 @@ struct Nest {
   bool has_steps, is_empty = false;
 };
 
+// The place of the sums after A and B, in lists of buffers. The Ds and E are laid out like them.
+inline constexpr int kSums = 2;
+
 // What a mode is to the product of a tile.
 enum class Role {
   lanes,    // flattened into vectors
@@ -49,8 +52,7 @@ struct Scheme {
   bool dots;               // whether they are summed
   bool pairs;              // whether Y is read as vectors
   std::vector<Role> roles;
-  // Of A, B and the sums, which the Ds and E share.
-  bool in_place[3];
+  bool in_place[3];             // whether A, B and the sums need no buffer
   std::vector<int> layouts[3];  // the modes of the buffer, the fastest first
 };
 
