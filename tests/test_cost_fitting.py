@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, own_factory
 
 import ckreg
 from ckreg.cores import _constants
@@ -95,7 +95,7 @@ def test_measuring_outlives_a_failing_instance(monkeypatch, capsys, device):
     pytest.importorskip("torch", reason="needs torch")
     from benchmarks.costs import stopwatch
 
-    factory = ckreg.Factory()
+    factory = own_factory()
     problem = factory.read(ROOT / "examples/experts_add_scale.yaml")
     broken, *others = factory.resolve(problem.bind(device))
     monkeypatch.setattr(broken.implementation, "prepare", mock.Mock(side_effect=OSError("no")))
