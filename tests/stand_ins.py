@@ -15,13 +15,13 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
-    from ckreg.registry import _registry
+    from ckreg.registry import _loading
 
     device = session.config.getoption("amd_on")
     if device == "cpu":
         interpret()
-    listed = _registry.make_instances
-    _registry.make_instances = lambda *arguments: stand_ins(listed(*arguments), device)
+    listed = _loading.make_instances
+    _loading.make_instances = lambda *arguments: stand_ins(listed(*arguments), device)
 
 
 def pytest_collection_modifyitems(items):
