@@ -23,6 +23,7 @@ KINDS = {
     "column_dots": ("kb,kb->b", "k=37 b=20011"),
     "long_rows": ("ij,j->i", "i=301 j=5003"),
     "short_rows": ("bij,bj->bi", "b=401 i=45 j=64"),
+    "even_rows": ("bij,bkj->bik", "b=41 i=301 j=86 k=3"),
     "vector_matrix": ("k,kn->n", "k=1501 n=999"),
     "scaled_rows": ("ij,i->ij", "i=1001 j=777"),
     "odd_transpose": ("ij,ji->ij", "i=1001 j=1203"),
@@ -80,6 +81,16 @@ def test_epilogues_of_whole_and_split_sums(kind):
 
 
 @gpu
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("kind", ["scaled_rows", "reversal", "kronecker", "small_matrices"])
+def test_a_bias_along_any_indices(kind, dtype):
+    spec, sizes = KINDS[kind]
+    e = spec.partition("->")[2]
+    for d in e[-1], Operand(e[0], "float16"), e[::-1]:
+        assert_right(problem(spec, sizes, dtype, epilogue=[["bilinear", 2, -1]], ds=[d]))
+
+
+@gpu
 @pytest.mark.parametrize("seed", range(48))
 def test_any_order_of_indices_and_any_storage(seed):
     source = random.Random(seed)
@@ -126,6 +137,7 @@ def run_lowered(spec, a, b, out, **changes):
     family = instance().implementation
     argument = ckreg.Contraction(spec, a, b.to(a.dtype), out=out)
     gemm = family.gemm(argument)
+    gemm = gemm.transposed() if gemm.slots[0, 0] else gemm
     b_view = ckreg.Contraction(spec, a.to(b.dtype), b).b
     gemm = dataclasses.replace(gemm, tensors=(argument.a, b_view, argument.e), **changes)
     assert family.params.refusal(gemm) is None
@@ -152,9 +164,9 @@ def test_sixteen_bits_times_float32(torch, kind, dtypes):
 
 @gpu
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("result", ["", "a", "ca", "cba"])
+@pytest.mark.parametrize("result", ["", "a", "ab", "ca", "cba"])
 def test_a_b_of_one_is_never_read(torch, result, dtype):
-    a = whole(torch, [131, 53, 141], getattr(torch, dtype))
+    a = whole(torch, [131, 53, 142], getattr(torch, dtype))
     expected = torch.einsum(f"abc->{result}", a.double())
     out = torch.empty(expected.shape, dtype=torch.promote_types(a.dtype, torch.float32)).cuda()
     unread = torch.full([], math.nan, dtype=a.dtype, device="cuda")

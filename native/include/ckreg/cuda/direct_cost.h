@@ -109,8 +109,9 @@ inline Usage usage_of(const Draft& draft, const int (&turns)[3]) {
     const double rows = region.rows / (draft.overlaps ? double(draft.boxes[draft.overlapping]) : 1);
     if (draft.copied && ends % kChunkBytes)
       usage.ragged_flushes = lesser<double>(2 * rows, region.rows) / lesser(shape.size(kA), 4);
-    if (!draft.copied)
-      usage.finishes = parts(region.rows * region.pieces, kWarp) * (1 + shape.d_count);
+    usage.finishes = draft.copied
+                         ? parts(draft.addends, kWarp)
+                         : parts(region.rows * region.pieces, kWarp) * (1 + 2 * shape.d_count);
     if (draft.images > 1) usage.folds = region.bytes / (kWarp * shape.sum_size());
     usage.result_sectors = sectors, usage.runs_written = runs;
     // Of the rows that may start within a sector, some do not.

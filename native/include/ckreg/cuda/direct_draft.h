@@ -74,7 +74,8 @@ struct Draft : Choice {
   int width[kMostRank], leading[kMostRank], repeats[kMostRank], terms[kMostRank];
   int items, images, term_count;
   int field[kMostRank], field_bits[kMostRank];  // of the coordinates
-  bool copied;
+  bool copied, packed;
+  int addends, addend_stride[kMostRank + 1];
   Region regions[3];
 
   Draft(const Shape& shape, const Choice& choice) : Choice(choice), shape(&shape) {}
@@ -89,7 +90,7 @@ struct Draft : Choice {
     }
     if (!share_out() || !place_fields()) return false;
     copied = shape->is_plain() && !shape->empty_sum && images == 1 && !may_split();
-    if (overlaps && !copied) return false;
+    if ((overlaps && !copied) || !place_addends()) return false;
     return lay_out(kA) && lay_out(kB) && lay_out(kResult) && shared_bytes() <= budget;
   }
 
@@ -106,11 +107,12 @@ struct Draft : Choice {
     return tensor == kResult && !copied ? shape->sum_size() : shape->size(tensor);
   }
 
-  // Two stages of A and B, the result, the rows, the ring and the items.
+  // Two stages of A and B, the result, the rows, the ring, the items and the addends.
   int shared_bytes() const {
     const int rows = regions[kA].rows + regions[kB].rows + regions[kResult].rows;
     const int used = 2 * stage_bytes() + regions[kResult].bytes + rows * int(sizeof(Row)) +
-                     Visit::kRing * int(sizeof(Visit)) + warps() * kWarp * int(sizeof(Item));
+                     Visit::kRing * int(sizeof(Visit)) + warps() * kWarp * int(sizeof(Item)) +
+                     (addends ? warps() * kWarp * 2 + addends * shape->sum_size() : 0);
     const int read = greater(regions[kA].reach, regions[kA].bytes + regions[kB].reach);
     return greater(used, stage_bytes() + read);
   }
@@ -191,7 +193,7 @@ struct Draft : Choice {
     };
     if (variant_of(variant).tensor) {
       const auto [m, n, k] = fragment_mode;
-      digits[count++] = {4, {k, k, n}, {1, 1, 2}};
+      digits[count++] = {4, {k, k, n}, {1 + packed, 1 + packed, 2}};
       digits[count++] = {8, {m, n, m}, {1, 1, 1}};
     }
     for (const Lanes& each : lanes)
@@ -258,10 +260,11 @@ struct Draft : Choice {
       if (m == kNone) return false;
       width[m] = parts(box[m], count);
     }
+    packed = kind.tensor && shape->paired_sums && box[kept] % 2 == 0 && box[kept] > 4;
     if (kind.tensor) {
-      fragment_mode[2] = least_wasteful(4, true, [&](int m) { return m >= kept; });
+      fragment_mode[2] = packed ? kept : least_wasteful(4, true, [&](int m) { return m >= kept; });
       if (fragment_mode[2] == kNone) return false;
-      leading[fragment_mode[2]] = 4;
+      leading[fragment_mode[2]] = packed ? 8 : 4;
     }
 
     int64_t count = kind.tensor ? kWarp : 1, depth = 1;
@@ -288,6 +291,23 @@ struct Draft : Choice {
     for (int m = 0; m < rank; ++m) digits += repeats[m] > 1;
     items = int(count);
     return term_count <= kMostTerms && digits <= kMostItemDigits;
+  }
+
+  // A D with all of E's modes may be E itself, which a neighbour that overlaps would overwrite.
+  bool place_addends() {
+    addends = copied && shape->adds;
+    if (!addends) return true;
+    std::fill_n(addend_stride, kMostRank + 1, 0);
+    int digits = 0;
+    bool whole = true;
+    for (int m = 0; m < shape->kept; ++m) {
+      const bool varies = shape->modes[m].stride[3];
+      whole &= varies || shape->modes[m].extent == 1;
+      if (!varies || box[m] == 1) continue;
+      addend_stride[m] = addends * shape->sum_size(), addends *= box[m], ++digits;
+      if (addends * shape->sum_size() > kMostOffset) return false;
+    }
+    return digits <= kMostRowDigits && !(whole && overlaps);
   }
 
   // K's come first, since an item holds only 16 bits.

@@ -8,18 +8,42 @@ namespace ckreg::cuda::direct {
 CKREG_DEVICE void write_items(const Items& items) {
 #pragma unroll 1
   for (uint32_t index = threadIdx.x; (index & ~31) < items.count; index += kThreads) {
-    uint32_t rest = index, operands = 0, result = 0, coordinates = 0, edges = items.edge_bias;
+    uint32_t rest = index, operands = 0, result = 0, coordinates = 0, edges = items.edge_bias,
+             addend = 0;
 #pragma unroll 1
     for (int i = 0; i < items.rank; ++i) {
       const Items::Digit& digit = items.digits[i];
       const uint32_t at = digit.extent.take(rest);
       operands += at * digit.operands, result += at * digit.result;
-      coordinates += at * digit.coordinates, edges += at * digit.edges;
+      coordinates += at * digit.coordinates, edges += at * digit.edges, addend += at * digit.addend;
     }
     if ((edges + items.next_column_edge) & Items::kEdgeGuards) result |= Item::kOneColumn;
     if (rest || edges & Items::kEdgeGuards) result = Item::kIdle;
+    if (items.addends) shared<uint16_t>(items.addends + index * sizeof(uint16_t)) = addend;
     shared<Item>(items.table + index * sizeof(Item)) = {operands, uint16_t(result),
                                                         uint16_t(coordinates)};
+  }
+}
+
+template <class Acc>
+CKREG_DEVICE void write_addends(const Plan& plan, const Visit& visit) {
+  const Epilogue::D& d = plan.epilogue.ds[0];
+#pragma unroll 1
+  for (uint32_t index = threadIdx.x; index < plan.addends.count; index += kThreads) {
+    uint32_t rest = index, biased = visit.bias;
+    int64_t offset = visit.d_offset[0];
+#pragma unroll 1
+    for (int i = 0; i < plan.addends.rank; ++i) {
+      const Addends::Digit& digit = plan.addends.digits[i];
+      const uint32_t at = digit.extent.take(rest);
+      offset += at * d.stride[digit.mode], biased += at * digit.coordinates;
+    }
+    if (biased & plan.guards) continue;
+    visit_dtype<true>(d.dtype, [&]<class T>(T) {
+      shared<Acc>(plan.addends.data + index * sizeof(Acc)) =
+          Acc(plan.epilogue.steps[0].beta) *
+          convert<Acc>(global<T>(d.address + offset * sizeof(T)));
+    });
   }
 }
 
@@ -43,25 +67,24 @@ struct Sums {
       return !((biased + term.coordinates) & plan.k_guards);
     };
     if constexpr (kMma && sizeof(A) == 2) {
+      if (plan.packed) {
+#pragma unroll 2
+        for (int k = 0; k < plan.term_count; ++k) {
+          const Term term = plan.terms[k];
+          add_fragments(a, b, counts(term) ? ~0u : 0, [&](int side, Place place) {
+            return (place + term.offset[side]).as<uint32_t>();
+          });
+        }
+        return;
+      }
 #pragma unroll 2
       for (int k = 0; k < plan.term_count; k += 2) {
         const Term low = plan.terms[k], high = plan.terms[k + 1];
         const uint32_t mask = (counts(low) ? 0xffff : 0) | (counts(high) ? 0xffff0000 : 0);
-        const auto pair = [&](int side, Place place) {
-          return mask & __byte_perm((place + low.offset[side]).as<uint16_t>(),
-                                    (place + high.offset[side]).as<uint16_t>(), 0x5410);
-        };
-        uint32_t x[kAs], y[kBs];
-#pragma unroll
-        for (int i = 0; i < kAs; ++i) x[i] = pair(kA, a[i]);
-#pragma unroll
-        for (int j = 0; j < kBs; ++j) y[j] = pair(kB, b[j]);
-#pragma unroll
-        for (int i = 0; i < kAs; i += 2)
-#pragma unroll
-          for (int j = 0; j < kBs; ++j)
-            multiply_fragments<A>(at + 2 * (i * kBs + j), at + 2 * ((i + 1) * kBs + j), x + i,
-                                  y[j]);
+        add_fragments(a, b, mask, [&](int side, Place place) {
+          return __byte_perm((place + low.offset[side]).as<uint16_t>(),
+                             (place + high.offset[side]).as<uint16_t>(), 0x5410);
+        });
       }
     } else {
       constexpr int kUnroll = kResults == 1 ? 4 : kPaired || kResults * sizeof(Acc) > 64 ? 1 : 2;
@@ -80,6 +103,20 @@ struct Sums {
     }
   }
 
+  CKREG_DEVICE void add_addends(const Plan& plan, uint32_t index, uint32_t result) {
+    if (result == Item::kIdle) return;
+    const uint32_t own = shared<uint16_t>(plan.items.addends + index * sizeof(uint16_t));
+    const Place first = Place::of(plan.addends.data + own);
+    const Place columns[] = {first,
+                             first + (result & Item::kOneColumn ? 0 : plan.items.next_addend)};
+    const Acc alpha = plan.epilogue.steps[0].alpha;
+#pragma unroll
+    for (int i = 0; i < kResults; ++i) {
+      const Place place = columns[kMma ? i % 2 : 0] + plan.addends.offsets[i >> kMma];
+      at[i] = fma(alpha, at[i], place.as<Acc>());
+    }
+  }
+
   template <class T>
   CKREG_DEVICE void store(const Plan& plan, uint32_t data, uint32_t result) const {
     if (result == Item::kIdle) return;
@@ -94,6 +131,19 @@ struct Sums {
   }
 
  private:
+  CKREG_DEVICE void add_fragments(const Place (&a)[kAs], const Place (&b)[kBs], uint32_t mask,
+                                  auto pair) {
+    uint32_t x[kAs], y[kBs];
+#pragma unroll
+    for (int i = 0; i < kAs; ++i) x[i] = pair(kA, a[i]) & mask;
+#pragma unroll
+    for (int j = 0; j < kBs; ++j) y[j] = pair(kB, b[j]) & mask;
+#pragma unroll
+    for (int i = 0; i < kAs; i += 2)
+#pragma unroll
+      for (int j = 0; j < kBs; ++j)
+        multiply_fragments<A>(at + 2 * (i * kBs + j), at + 2 * ((i + 1) * kBs + j), x + i, y[j]);
+  }
   CKREG_DEVICE void add_products(const Acc (&x)[kAs], const Acc (&y)[kBs], bool counts) {
 #pragma unroll
     for (int i = 0; i < kResults; i += 1 + kMma) {

@@ -76,12 +76,14 @@ static __global__ void __launch_bounds__(kThreads,
   __syncthreads();
   fetch(plan, 0);
   write_items(plan.items);
-  if (plan.b_is_one && threadIdx.x < 2) shared<B>(corner(plan, kB, threadIdx.x)) = convert<B>(1.f);
+  if (plan.b_is_one && threadIdx.x < 4)  // a pair in each stage
+    shared<B>(corner(plan, kB, threadIdx.x / 2) + threadIdx.x % 2 * sizeof(B)) = convert<B>(1.f);
 
   int64_t turn = -1;
   uint32_t corners[3] = {}, bias = 0;
 #pragma unroll 1
   for (int64_t unit = blockIdx.x; unit < plan.units; unit += gridDim.x) {
+    write_addends<Acc>(plan, visit_at(plan, turn + 1));
     // There are several items for a thread, or several visits for a unit, and never both.
 #pragma unroll 1
     for (uint32_t first = 0; first < plan.items.count; first += kThreads) {
@@ -111,6 +113,7 @@ static __global__ void __launch_bounds__(kThreads,
           sums.add(plan, Place::of(corners[kA] + (item.operands & 0xffff)),
                    Place::of(corners[kB] + (item.operands >> 16)), bias + item.coordinates);
       }
+      if (plan.addends.count) sums.add_addends(plan, first + threadIdx.x, item.result);
       if (sizeof(A) == 2 && plan.copied && is_half(plan.epilogue.dtype)) {
         sums.template store<A>(plan, corners[kResult], item.result);
       } else {

@@ -104,17 +104,32 @@ struct Items {
   static constexpr uint32_t kEdgeGuards = 0x80008000;
   struct Digit {
     Divisor extent;
-    uint32_t operands, result, coordinates, edges;
+    uint32_t operands, result, coordinates, edges, addend;
   };
 
   uint32_t table, count, edge_bias;
-  uint32_t next_column_edge, next_column;  // for the second result of a fragment's pair
+  uint32_t addends;  // a second table, of where each item starts among them
+  uint32_t next_column_edge, next_column, next_addend;  // for the second of a fragment's pair
   int rank;
   Digit digits[kMostItemDigits];
 };
 
 struct alignas(16) Term {
   uint32_t offset[2], coordinates;
+};
+
+// An epilogue that only adds a D is applied in registers. Shared memory then holds that D's part of
+// the box, as sums.
+struct Addends {
+  struct Digit {
+    Divisor extent;
+    uint32_t coordinates, mode;
+  };
+
+  uint32_t data, count;
+  int rank;
+  Digit digits[kMostRowDigits];
+  uint32_t offsets[kMostResults];
 };
 
 struct Epilogue {
@@ -153,6 +168,7 @@ struct Plan {
   bool ragged_chunks;  // whether a row of E may start or end within one
   bool prefetches;     // the sectors that are written in part
   bool b_is_one;
+  bool packed;  // a term of an mma is two neighbours in memory
   bool copied;  // the result has its own dtype in shared memory, and leaves in chunks
   // Threads that share a sum leave their parts in as many images of the tile, this far apart.
   uint32_t images, image_bytes;
@@ -162,6 +178,7 @@ struct Plan {
   uint32_t operand_offsets[2][kMostRegisters], result_offsets[kMostResults];
   Term terms[kMostTerms];
   Divisor box[kMostRank];
+  Addends addends;
   Epilogue epilogue;
 };
 

@@ -54,7 +54,8 @@ class Search {
   // No draft of the variant takes fewer cycles.
   double least() const {
     const Variant kind = variant_of(variant_);
-    double terms = 1. / (kWarp * kind.results() * (kind.tensor ? 4 : 1)), bytes = 0;
+    double terms = 1. / (kWarp * kind.results() * (kind.tensor ? 4 << shape_.paired_sums : 1)),
+           bytes = 0;
     for (const Mode& mode : shape_.modes) terms *= mode.extent;
     for (const double each : shape_.bytes) bytes += each;
     const double issue = weights_.term + weights_.arithmetic * arithmetic_of(shape_, kind);

@@ -34,6 +34,8 @@ struct Shape {
   std::vector<int> order[3];  // the modes that each tensor has, the fastest first
   double bytes[3];
   int64_t results = 1;
+  bool adds;         // whether the epilogue does no more than add a D
+  bool paired_sums;  // whether K starts with aligned pairs of 16 bits, in A and in B
 
   explicit Shape(const Problem& problem)
       : slot{0, 1, problem.e()},
@@ -52,6 +54,8 @@ struct Shape {
     if (rank() > kMostRank) throw std::invalid_argument("the direct core has too many indices");
     sort_modes();
     if (size(kA) > size(kB)) exchange_operands();
+    adds = step_count == 1 && (problem.last_op() == Op::add || problem.last_op() == Op::bilinear);
+    paired_sums = kept < rank() && is_paired(kA) && (b_is_one || is_paired(kB));
   }
 
   int rank() const { return int(modes.size()); }
@@ -65,10 +69,10 @@ struct Shape {
     return mode < kept && !stride[1 - side] && (stride[side] || side == kA);
   }
 
-  // Whether sums become results by no more than rounding to A's dtype.
+  // Whether sums become results by no more than an addition, and rounding to A's dtype.
   bool is_plain() const {
     const DType sums = size(kA) == 8 ? DType::f64 : DType::f32;
-    return !step_count && (dtype[kResult] == dtype[kA] || dtype[kResult] == sums);
+    return (adds || !step_count) && (dtype[kResult] == dtype[kA] || dtype[kResult] == sums);
   }
 
   void exchange_operands() {
@@ -78,6 +82,11 @@ struct Shape {
   }
 
  private:
+  bool is_paired(int side) const {
+    const auto odd = [&](const Mode& mode) { return mode.stride[side] % 2 != 0; };
+    return size(side) == 2 && aligned[side] && modes[kept].stride[side] == 1 &&
+           modes[kept].extent % 2 == 0 && std::ranges::count_if(modes, odd) == 1;
+  }
   void read_modes(const Problem& problem) {
     const Group group = problem.group(0);
     const auto stride = [&](int tensor, int i) { return group.modes(tensor, kBatch).stride[i]; };

@@ -19,7 +19,7 @@ class Writer {
     plan.k_boxes = shape_.empty_sum ? 0 : draft_.k_boxes;
     plan.visits = ceil_div(draft_.k_boxes, splits_);
     plan.split_stride = shape_.results * shape_.sum_size();
-    plan.b_is_one = shape_.b_is_one, plan.copied = draft_.copied;
+    plan.b_is_one = shape_.b_is_one, plan.copied = draft_.copied, plan.packed = draft_.packed;
     plan.overlapping_cut = kNone;
     plan.images = draft_.images;
     plan.image_bytes = draft_.images > 1 ? draft_.regions[kResult].stride[kImage] : 0;
@@ -30,7 +30,7 @@ class Writer {
 
     for (int tensor = 0; tensor < 3; ++tensor) plan.rows[tensor] = rows(tensor);
     if (shape_.b_is_one) plan.rows[kB].count = 0;
-    plan.items = items();
+    plan.items = items(), plan.addends = addends();
     place_in_shared_memory(plan);
     write_fields(plan), write_cuts(plan), write_registers(plan), write_terms(plan);
     int ends = draft_.regions[kResult].granule | draft_.regions[kResult].length;
@@ -68,6 +68,7 @@ class Writer {
   }
 
   uint32_t shared_stride(int tensor, int m) const { return draft_.regions[tensor].stride[m]; }
+  uint32_t addend_stride(int m) const { return draft_.addends ? draft_.addend_stride[m] : 0; }
   uint32_t coordinate(int m) const { return draft_.field[m] == kNone ? 0 : 1u << draft_.field[m]; }
 
   Epilogue epilogue() const {
@@ -102,6 +103,7 @@ class Writer {
     }
     if (variant_of(draft_.variant).tensor) {
       items.next_column = shared_stride(kResult, draft_.fragment_mode[kB]);
+      items.next_addend = addend_stride(draft_.fragment_mode[kB]);
       items.next_column_edge = edge[draft_.fragment_mode[kB]];
     }
     ItemDigit digits[kMostItemDigits];
@@ -110,11 +112,22 @@ class Writer {
       const ItemDigit& digit = digits[i];
       const auto step = [&](int t) { return shared_stride(t, digit.mode[t]) * digit.step[t]; };
       const int m = digit.mode[kA];
-      items.digits[i] = {Divisor::of(digit.extent), step(kA) | step(kB) << 16, step(kResult),
+      items.digits[i] = {Divisor::of(digit.extent),
+                         step(kA) | step(kB) << 16,
+                         step(kResult),
                          m < shape_.kept ? 0 : coordinate(m) * digit.step[kA],
-                         edge[digit.mode[kResult]] * digit.step[kResult]};
+                         edge[digit.mode[kResult]] * digit.step[kResult],
+                         addend_stride(digit.mode[kResult]) * digit.step[kResult]};
     }
     return items;
+  }
+
+  Addends addends() const {
+    Addends addends = {.count = uint32_t(draft_.addends)};
+    for (uint32_t m = 0; m < uint32_t(shape_.kept); ++m)
+      if (addend_stride(m))
+        addends.digits[addends.rank++] = {Divisor::of(draft_.box[m]), coordinate(m), m};
+    return addends;
   }
 
   // In the order of Draft::shared_bytes.
@@ -127,6 +140,9 @@ class Writer {
       plan.rows[tensor].table = next, next += draft_.regions[tensor].rows * sizeof(Row);
     plan.ring = next;
     plan.items.table = next + Visit::kRing * sizeof(Visit);
+    if (!draft_.addends) return;
+    plan.items.addends = plan.items.table + draft_.warps() * kWarp * sizeof(Item);
+    plan.addends.data = plan.items.addends + draft_.warps() * kWarp * sizeof(uint16_t);
   }
 
   void write_fields(Plan& plan) const {
@@ -177,16 +193,19 @@ class Writer {
 
   void write_registers(Plan& plan) const {
     const Variant kind = variant_of(draft_.variant);
-    const auto offset = [&](int tensor, int side, int i) -> uint32_t {
+    const auto offset = [&](const int* strides, int side, int i) -> uint32_t {
       const int m = draft_.register_mode[side];
-      return m == kNone ? 0 : draft_.register_index(side, i) * shared_stride(tensor, m);
+      return m == kNone ? 0 : draft_.register_index(side, i) * strides[m];
     };
+    const auto& [a, b, e] = draft_.regions;
     for (int i = 0; i < kind.a; ++i) {
-      plan.operand_offsets[kA][i] = offset(kA, kA, i);
+      plan.operand_offsets[kA][i] = offset(a.stride, kA, i);
       for (int j = 0; j < kind.b; ++j) {
-        plan.operand_offsets[kB][j] = offset(kB, kind.paired ? kA : kB, j);
-        plan.result_offsets[kind.paired ? i : i * kind.b + j] =
-            offset(kResult, kA, i) + offset(kResult, kB, j);
+        const int result = kind.paired ? i : i * kind.b + j;
+        const auto both = [&](const int* at) { return offset(at, kA, i) + offset(at, kB, j); };
+        plan.operand_offsets[kB][j] = offset(b.stride, kind.paired ? kA : kB, j);
+        plan.result_offsets[result] = both(e.stride);
+        if (draft_.addends) plan.addends.offsets[result] = both(draft_.addend_stride);
       }
     }
   }
