@@ -16,16 +16,17 @@ from ckreg.contracts._argument import MAX_K_BATCH, Argument
 from ckreg.contracts._family import Family, Support
 from ckreg.contracts._targets import Target, card_for
 from ckreg.cores._gemm import ABI_VERSION, Gemm
-from ckreg.cores._kernel import Kernel, place_of_rows
+from ckreg.cores._kernel import Kernel, place_of_rows, translated
+from ckreg.cores._staging import Staged, Stager
 from ckreg.cores._typical import typical
 from ckreg.cores.cpu._params import CpuParams
-from ckreg.cores.cuda._params import CudaParams, Gather
+from ckreg.cores.cuda._params import CudaParams, Gather, Panels
 from ckreg.cores.triton import _launch
 from ckreg.cores.triton._launch import TritonKernel
 from ckreg.cores.triton._params import TritonParams
 from ckreg.memory._cards import driver_refusal
 
-_CORES = get_args(CpuParams | CudaParams | TritonParams)
+_CORES = get_args(CpuParams | CudaParams | TritonParams | Staged)
 
 # Every instance of a family asks about the same argument, so it is lowered once.
 _lowered: weakref.WeakKeyDictionary[Argument, dict[object, Gemm]] = weakref.WeakKeyDictionary()
@@ -38,10 +39,11 @@ class NativeFamily(Family):
     compiled at launch, with the module `_triton` that lies beside the compiled one."""
 
     kernels: ClassVar[ModuleType]
-    Params: ClassVar[Any] = CpuParams | CudaParams | TritonParams
+    Params: ClassVar[Any] = CpuParams | CudaParams | TritonParams | Staged
 
     def __init__(self, target: Target, params: Any) -> None:
         super().__init__(target, params)
+        self._rules = params
         if self.kernels.ABI_VERSION != ABI_VERSION:
             raise PluginError(f"{self.name} was built for another version of ckreg; rebuild it")
         if isinstance(params, TritonParams):
@@ -55,6 +57,15 @@ class NativeFamily(Family):
                 f"{self.name} was not compiled for {target} with {msgspec.to_builtins(params)}; "
                 "rebuild the plugin"
             )
+        if isinstance(params, Staged):
+            self._rules = Stager(target, self._siblings, self._make)
+        elif isinstance(params, CpuParams | CudaParams) and not isinstance(params, Panels):
+            _cores_of(type(self))[target.name, params] = self
+
+    def _siblings(self) -> list["NativeFamily"]:
+        """The instances that staging may use. Hopper runs those of sm_80 too."""
+        targets = self.target.name, {"sm_90a": "sm_80"}.get(self.target.name)
+        return [each for each in _cores_of(type(self)).values() if each.target.name in targets]
 
     @classmethod
     def catalog(cls) -> Path:
@@ -98,8 +109,11 @@ class NativeFamily(Family):
     def is_supported_argument(self, argument: Argument) -> Support:
         if not argument.outputs:
             return Support()
-        gemm = self._as_run(argument)
-        reason = self.params.refusal(gemm)
+        reason = self._refusal(self._as_run(argument))
+        return Support.refuse(reason) if reason else Support()
+
+    def _refusal(self, gemm: Gemm) -> str | None:
+        reason: str | None = self._rules.refusal(gemm)
         if gemm.k_batch > MAX_K_BATCH:
             reason = "K must be at most 2**32 for int8 sums with a floating-point result"
         if not reason and isinstance(self.params, CudaParams):
@@ -107,7 +121,7 @@ class NativeFamily(Family):
             reason = driver_refusal(self._toolkit, card)
             if not reason and isinstance(self.params, Gather):
                 reason = self.params.memory_refusal(gemm, card)
-        return Support.refuse(reason) if reason else Support()
+        return reason
 
     def estimate(self, argument: Argument) -> float | None:
         if not argument.outputs:
@@ -116,24 +130,52 @@ class NativeFamily(Family):
             return self.params.seconds(argument, self.target)
         gemm = self._as_run(argument)
         if type(self.params) not in _CORES or not (found := typical(gemm)):
-            return float(self.params.estimate(gemm, self.target))
+            return float(self._rules.estimate(gemm, self.target))
         rounded, key = found
         if (known := _estimates.get(key)) is None:
             _estimates.put(key, known := {}, len(gemm.extents))
         card = self.target.device != "cpu" and card_for(self.target, gemm.device)
-        if (own := (self.target.name, card, self.params)) not in known:
-            known[own] = float(self.params.estimate(rounded, self.target))
+        if (own := (self.target.name, card, self._rules)) not in known:
+            known[own] = float(self._rules.estimate(rounded, self.target))
         return known[own]
 
     def kernel(self, argument: Argument) -> "Kernel | TritonKernel":
         gemm = self._as_run(argument)
         if isinstance(self.params, TritonParams):
             return TritonKernel(str(self.kernels.__package__), self.params, self.target, gemm)
+        on_threads = self.target.device == "cpu" and isinstance(self.params, _CORES)
+        threaded = self.kernels if on_threads else None
+        if isinstance(self._rules, Stager):
+            sequence, order = self._rules.kernel(gemm), list(range(len(gemm.tensors)))
+            return Kernel(lambda *_: sequence, b"", order, None, threaded)
+        gemm = self._arranged(gemm)
+        return Kernel(
+            self._make, gemm.encode(), gemm.address_order(), place_of_rows(gemm), threaded
+        )
+
+    def _arranged(self, gemm: Gemm) -> Gemm:
         if isinstance(self.params, CudaParams):
-            gemm = self.params.arranged(gemm, card_for(self.target, gemm.device))
-        make = functools.partial(self.kernels.Kernel, self._index)
-        threaded = self.kernels if isinstance(self.params, CpuParams) else None
-        return Kernel(make, gemm.encode(), gemm.address_order(), place_of_rows(gemm), threaded)
+            return self.params.arranged(gemm, card_for(self.target, gemm.device))
+        if isinstance(self.params, CpuParams) and hasattr(self.params, "arranged"):
+            return self.params.arranged(gemm)
+        return gemm
+
+    def _make(self, encoded: bytes, addresses: int) -> Any:
+        return self.kernels.Kernel(self._index, encoded, addresses)
+
+    def _native(self, gemm: Gemm) -> tuple[Any, list[int]]:
+        gemm = self._arranged(gemm)
+        order = gemm.address_order()
+        return translated(self._make, gemm.encode(), len(order)), order
+
+    def _workspace_shown(self, argument: Argument) -> int | None:
+        """A kernel knows it only once it is made, which needs its device."""
+        if isinstance(self.params, TritonParams) or not argument.outputs:
+            return None
+        if self.why_absent() or not self.target.runs_on(argument.device):
+            return None
+        kernel = self.kernel(argument)
+        return kernel.workspace_bytes if isinstance(kernel, Kernel) else None
 
     def repeatable(self, argument: Argument) -> "Kernel | TritonKernel | None":
         """The kernel, if a launch on other buffers with the same 16-byte alignment needs no
@@ -161,6 +203,11 @@ def _inherits(family: Family, *methods: str) -> bool:
 
 def _addresses(argument: Argument) -> list[int]:
     return [tensor.address for tensor in (*argument.inputs, *argument.outputs)]
+
+
+@functools.cache
+def _cores_of(family: type) -> dict[tuple[str, Any], NativeFamily]:
+    return {}
 
 
 @functools.cache

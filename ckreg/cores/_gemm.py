@@ -77,6 +77,8 @@ class Gemm:
     ragged_k: bool = False
     # With a gate, N counts B's columns and E has half as many. See Header in problem.h.
     gate: Literal["halves", "interleaved"] | None = None
+    # Set when B is never read and counts as 1: E is A, summed over K. Only a direct core gets it.
+    b_is_one: bool = False
     # For the family's own scheduler: numbers, and tensors whose addresses follow the groups'.
     family_words: tuple[int, ...] = ()
     family_slots: tuple[int, ...] = ()

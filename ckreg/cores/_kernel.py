@@ -36,8 +36,8 @@ class Kernel:
         """`threaded` is its module, if it runs on OpenMP's threads."""
         self._threaded = threaded
         self._make, self._encoded, self._order, self._rows_at = make, encoded, order, rows_at
-        self._native = _translated(make, encoded, len(order))
-        self._workspace_bytes: int = self._native.workspace_bytes
+        self._native = translated(make, encoded, len(order))
+        self.workspace_bytes: int = self._native.workspace_bytes
         self._allocate: Allocator | None = None
         self._stream: Callable[[], int] | None = None
 
@@ -51,10 +51,10 @@ class Kernel:
 
     def _workspace(self, like: Tensor) -> tuple[Any, int]:
         """An array, which must outlive the launch, and its address."""
-        if not self._workspace_bytes:
+        if not self.workspace_bytes:
             return None, 0
         if self._allocate is None:
-            wanted = Tensor("the workspace", "int8", (self._workspace_bytes,), (1,))
+            wanted = Tensor("the workspace", "int8", (self.workspace_bytes,), (1,))
             self._allocate = allocator(wanted, like)
         return self._allocate(like)
 
@@ -65,9 +65,9 @@ class Kernel:
         if self._stream is None and (like.device == "cpu" or is_torch(like.array)):
             self._stream = stream_reader(like)
         stream = self._stream() if self._stream else current_stream(like)
-        _array, workspace = self._workspace(like) if self._workspace_bytes else (None, 0)
+        _array, workspace = self._workspace(like) if self.workspace_bytes else (None, 0)
         ordered = list(map(addresses.__getitem__, self._order))
-        _translated(self._native.bind_and_launch, ordered, workspace, stream)
+        translated(self._native.bind_and_launch, ordered, workspace, stream)
         if workspace:
             outlast_launch(like)
 
@@ -79,7 +79,7 @@ class Kernel:
         def without_workspace() -> None:
             if threaded:
                 follow_torch(threaded)
-            _translated(native.launch, ordered, 0, read_stream())
+            translated(native.launch, ordered, 0, read_stream())
 
         if array is None:
             return without_workspace
@@ -89,12 +89,12 @@ class Kernel:
             call = native.bind_and_launch
         else:
             call = native.launch
-            _translated(native.bind, ordered, workspace, current_stream(like))
+            translated(native.bind, ordered, workspace, current_stream(like))
             synchronize(like)  # the plan may run on another stream
 
         def launch() -> None:
             kept.use_on(stream := read_stream())
-            _translated(call, ordered, workspace, stream)
+            translated(call, ordered, workspace, stream)
 
         return launch
 
@@ -106,7 +106,7 @@ def place_of_rows(gemm: Gemm) -> int | None:
     return 8 * int(gemm.modes(M).start - gemm.extents.size - gemm.strides.size)
 
 
-def _translated(function: Callable[..., Any], *arguments: Any) -> Any:
+def translated(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except ValueError as error:

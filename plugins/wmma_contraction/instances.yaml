@@ -33,6 +33,16 @@ instances:
     name: "{pipeline}-{mr}x{nr}"
     params: {core: packed, mr: 4, nr: 12, pipeline: v1, stream_rows: 32, dtypes: all}
     run_on_hardware: true
+  - family: wmma_contraction
+    target: [cpu-avx512, cpu-avx2, cpu-generic]
+    name: direct
+    params: {core: loops}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: [cpu-avx512, cpu-avx2, cpu-generic]
+    name: staged
+    params: {core: staged}
+    run_on_hardware: true
 
   # NVIDIA. docs/nvidia.md says what the parameters mean.
   - family: wmma_contraction
@@ -72,6 +82,16 @@ instances:
     target: sm_80
     name: "v3-gather-{tile_m}x{tile_n}"
     params: {core: gather, tile_m: 64, tile_n: 64, stages: 3, blocks: 3, dtypes: all}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_90a
+    name: "{core}"
+    params: {core: [box, staged]}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_80
+    name: "{core}"
+    params: {core: [direct, staged]}
     run_on_hardware: true
 
   # AMD. A CDNA wave has 64 lanes of 512 registers, and an RDNA wave has 32 lanes of 256.

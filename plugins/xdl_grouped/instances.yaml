@@ -73,6 +73,11 @@ instances:
     name: "gather-{tile_m}x{tile_n}"
     params: {core: gather, tile_m: 64, tile_n: 64, stages: 3, blocks: 3, dtypes: all}
     run_on_hardware: true
+  - family: xdl_grouped
+    target: sm_90a
+    name: staged
+    params: {core: staged}
+    run_on_hardware: true
 
   # AMD. A CDNA wave has 64 lanes of 512 registers, and an RDNA wave has 32 lanes of 256.
   - family: xdl_grouped
