@@ -120,6 +120,9 @@ def read(name: str, array: Any) -> dict[str, Any]:
         tensor.strides[axis] if tensor.strides else math.prod(shape[axis + 1 :])
         for axis in range(tensor.ndim)
     )
+    # CuPy divides a negative stride in bytes as if it had no sign.
+    width = max(tensor.bits // 8, 1)
+    strides = tuple(ctypes.c_int64(stride * width).value // width for stride in strides)
     if not tensor.data and all(shape):
         raise ArgumentTypeError(f"{name} has no memory: it exports a null address")
     return {
