@@ -17,6 +17,7 @@ import ckreg
 from benchmarks.timing import Launch, medians, replayable
 
 _TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-12, "int8": 0}
+_MOST_RESERVED = 2**34
 OURS, OWN = "ckreg", "without vendor"
 
 
@@ -91,6 +92,8 @@ class _Calls(NamedTuple):
 
 def contest(workload: Workload, device: str, instances: bool = False, rounds: int = 0) -> Result:
     torch.manual_seed(0)
+    if device != "cpu" and torch.cuda.memory_reserved() > _MOST_RESERVED:
+        torch.cuda.empty_cache()  # the pools of earlier graphs, which a capture cannot free
     calls = (_einsum if isinstance(workload, Einsum) else _experts)(workload, device)
     ranked = [each.id for each in ckreg.default_factory().resolve(calls.argument)]
     chosen = {OURS: ranked[0], OWN: next(id for id in ranked if not id.startswith("vendor/"))}
