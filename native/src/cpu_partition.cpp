@@ -73,60 +73,69 @@ int64_t batches_across(const MergedProblem& problem, const Slice& slice, const S
   return batches.extent[0] <= 32 ? batches.extent[0] : 16;
 }
 
-void size_packed_tiles(const Shape& shape, const TileCore& core, int64_t pieces, Partition& cut) {
+void size_packed_tiles(const Shape& shape, const TileCore& core, Demand demand, Partition& cut) {
   const int64_t width = core.panel_columns, capacity = kMaxBlockBytes / core.sum_bytes;
-  const int64_t sharers = ceil_div(pieces, kTilesPerThread);
   cut.depth_step = packed_depth_step(shape, core, cut.splits);
   const bool carries = ceil_div(shape.depth, cut.splits) > cut.depth_step || shape.blocks > 1;
   cut.keeps_right = !carries && cut.splits == 1 && !cut.across_batches;
 
   // A short K counts as 32 deep, since packing pads it.
   int64_t unit = width, widest = block_size(shape, core) / std::max<int64_t>(cut.depth_step, 32);
-  widest = std::min<int64_t>(widest, 1024);
+  const int64_t run = UnitMode::of(shape.right_columns).period * 16;
+  widest = std::min<int64_t>(widest, run > 16 && shape.blocks == 1 ? kMaxPackedColumns : 1024);
   // The sums of all batches wait in the L2 cache.
   const int64_t area =
       std::min(l2_cache_bytes(), kMaxBlockBytes) / 2 / core.sum_bytes / cut.tile_batches;
   if (cut.across_batches) widest = std::min(widest, area / std::min<int64_t>(shape.rows, 64));
   // If the right operand is contiguous along a later mode, a tile should hold whole runs of it.
-  const int64_t run = UnitMode::of(shape.right_columns).period * 16;
   if (run > 16 && run <= widest)
     unit = std::lcm(run, width) <= widest ? std::lcm(run, width) : unit;
   cut.tile_columns = even_part(shape.columns, round_down(widest, unit), unit);
 
-  // More column tiles read the left operand again. More row tiles pack the right one again, in each
-  // thread if it is kept and otherwise in each tile.
+  const auto most_rows = [&] {  // for the sums that are kept
+    const int64_t pitch = round_up(cut.tile_columns, 16);
+    if (cut.across_batches) return round_down(area / pitch, core.strip_rows);
+    return carries ? round_down(capacity / (shape.blocks * pitch), kBandRows) : shape.rows;
+  };
+
+  // More column tiles read or copy the left operand again. More row tiles pack the right one again,
+  // in each thread if it is kept and otherwise in each tile.
   const int64_t row_unit = std::lcm(core.strip_rows, core.lanes);
   int64_t tallest = shape.rows;
-  if (pieces > 1) {
-    const double patches = cut.keeps_right && shape.rows >= 192 ? sharers : ceil_div(pieces, 2);
-    const double square = std::sqrt(double(shape.rows) * shape.columns / patches);
-    const int64_t wanted =
-        std::max<int64_t>({4 * core.lanes, int64_t(shape.columns / patches),
-                           int64_t(square * (shape.copies_left(core) ? 1 : 0.6))});
+  if (demand.pieces > 1) {
+    const bool copies = shape.copies_left(core);
+    const double patches = shape.rows < 192            ? ceil_div(demand.pieces, 2)
+                           : cut.keeps_right || copies ? demand.threads
+                                                       : 2 * demand.threads;
+    const double side = std::sqrt(double(shape.rows) * shape.columns / patches);
+    const int64_t wanted = std::max({4.0 * core.lanes, shape.columns / patches,
+                                     side * (!copies            ? 0.6
+                                             : shape.rows < 192 ? 1
+                                                                : 1.5)});
     if (round_up(wanted, unit) < cut.tile_columns)
       cut.tile_columns = even_part(shape.columns, round_up(wanted, unit), unit);
     const int64_t column_tiles = ceil_div(shape.columns, cut.tile_columns);
-    const int64_t shortest = std::min<int64_t>(
-        cut.keeps_right ? 64 : 256, ceil_div(shape.rows, ceil_div(2 * sharers, column_tiles)));
-    tallest =
-        std::max<int64_t>({ceil_div(shape.rows, ceil_div(pieces, column_tiles)), shortest, 32});
-    tallest = round_up(tallest, row_unit);
+    int64_t row_tiles = std::clamp<int64_t>(shape.rows / (cut.keeps_right ? 64 : 320), 1,
+                                            ceil_div(demand.pieces, column_tiles));
+    row_tiles = std::max(row_tiles, ceil_div(shape.rows, most_rows()));
+    // A few tiles must go round evenly.
+    while (row_tiles * column_tiles % demand.threads &&
+           row_tiles * column_tiles < 4 * demand.threads)
+      ++row_tiles;
+    tallest = round_up(std::max<int64_t>(ceil_div(shape.rows, row_tiles), 32), row_unit);
   }
-  const int64_t row_sums = shape.blocks * (cut.tile_columns + kPadding);
-  if (carries) tallest = std::min(tallest, round_down(capacity / row_sums, kBandRows));
-  if (cut.across_batches)
-    tallest = std::min(tallest, round_down(area / round_up(cut.tile_columns, 16), core.strip_rows));
+  tallest = std::min(tallest, most_rows());
   cut.tile_rows = even_part(shape.rows, tallest, tallest % row_unit ? core.strip_rows : row_unit);
 }
 
-void size_streamed_tiles(const Shape& shape, const TileCore& core, int64_t pieces, Partition& cut) {
+void size_streamed_tiles(const Shape& shape, const TileCore& core, Demand demand, Partition& cut) {
   cut.tile_rows = even_part(shape.rows, kMaxStreamedRows, 1);
   const int64_t deepest = kMaxBlockBytes / core.sum_bytes / cut.tile_rows - kPadding;
   cut.depth_step = even_part(ceil_div(shape.depth, cut.splits), round_down(deepest, 16), 16);
   // Lines along the columns stream best whole. Each tile converts the left rows anew.
   const bool scaled = cut.method == Method::scaled_vectors;
   const int64_t widest = scaled ? 2048 / shape.blocks : 512, narrowest = scaled ? 512 : 32;
-  const int64_t wanted = round_up(ceil_div(shape.columns, ceil_div(pieces, 2)), 16);
+  const int64_t wanted = round_up(ceil_div(shape.columns, ceil_div(demand.pieces, 2)), 16);
   cut.tile_columns = even_part(shape.columns, std::clamp(wanted, narrowest, widest), 16);
 }
 
@@ -142,7 +151,7 @@ double work_of(const MergedProblem& problem, const Slice& slice, const TileCore&
 }
 
 Partition partition(const MergedProblem& problem, const Slice& slice, const TileCore& core,
-                    int64_t pieces) {
+                    Demand demand) {
   const MergedGroup group = problem.group(slice.group);
   const int64_t batches = slice.batch_end - slice.batch_begin;
   Partition cut{};
@@ -159,12 +168,13 @@ Partition partition(const MergedProblem& problem, const Slice& slice, const Tile
   const int64_t across = joins_batches ? batches_across(problem, slice, shape) : 0;
   cut.across_batches = across;
   cut.tile_batches = std::max<int64_t>(across, 1);
-  const int64_t each = ceil_div(pieces, ceil_div(batches, cut.tile_batches) * cut.splits);
+  const int64_t gemms = ceil_div(batches, cut.tile_batches) * cut.splits;
+  const Demand each{ceil_div(demand.pieces, gemms), ceil_div(demand.threads, gemms)};
   (streams ? size_streamed_tiles : size_packed_tiles)(shape, core, each, cut);
   cut.row_tiles = ceil_div(shape.rows, cut.tile_rows);
   cut.column_tiles = ceil_div(shape.columns, cut.tile_columns);
   if (joins_batches && !across && cut.row_tiles * cut.column_tiles == 1)
-    cut.tile_batches = std::max<int64_t>(batches / pieces, 1);
+    cut.tile_batches = std::max<int64_t>(batches / demand.pieces, 1);
   cut.keeps_right &= cut.row_tiles > 1;
   cut.tiles = ceil_div(batches, cut.tile_batches) * cut.row_tiles * cut.column_tiles;
   return cut;

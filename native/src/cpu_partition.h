@@ -23,12 +23,13 @@ struct Partition {
 // The time that a slice takes, roughly, in multiply-adds of float32.
 double work_of(const MergedProblem& problem, const Slice& slice, const TileCore& core);
 
-// So many let the threads finish together.
-inline constexpr int kTilesPerThread = 16;
+// How many tiles would let the threads finish together, and how many threads will come for them.
+struct Demand {
+  int64_t pieces, threads;
+};
 
-// `pieces` is how many tiles would keep the threads busy.
 Partition partition(const MergedProblem& problem, const Slice& slice, const TileCore& core,
-                    int64_t pieces);
+                    Demand demand);
 
 // The tile over all of the slice's K.
 Tile tile_at(const MergedProblem& problem, const Slice& slice, const Partition& cut, int64_t index);

@@ -13,7 +13,8 @@ namespace ckreg::cpu {
 namespace {
 
 constexpr double kWorkPerThread = 1e6;  // less does not repay waking one
-constexpr int kSlicesPerTask = 64;      // of cutting them into tiles
+constexpr int kTilesPerThread = 16;
+constexpr int kSlicesPerTask = 64;  // of cutting them into tiles
 
 class Launch {
  public:
@@ -32,7 +33,9 @@ class Launch {
       const Range some = Range{0, count}.from(task * kSlicesPerTask, kSlicesPerTask);
       for (Entry* entry = &entries_[some.begin]; entry != entries_.get() + some.end; ++entry) {
         const int64_t pieces = threads_ > 1 ? std::max(1.0, std::round(entry->work / piece)) : 1;
-        entry->cut = partition(problem_, *entry->slice, core, pieces);
+        const int64_t sharers =
+            pieces > 1 ? std::max(1.0, threads_ * entry->work / work_ + 0.5) : 1;
+        entry->cut = partition(problem_, *entry->slice, core, {pieces, sharers});
       }
     });
     for (int64_t i = 0; i < count; ++i) place(entries_[i]);

@@ -46,16 +46,25 @@ class OpenMpTeam {
         busiest = nanoseconds(CLOCK_THREAD_CPUTIME_ID) - before;
       }
     }
-    // Our own regions keep the team spinning, so one that waited for a core must end the habit.
-    constexpr int64_t kStall = 500 * kMicrosecond, kPatience = 50, kLongest = 1'000'000'000;
-    const int64_t end = nanoseconds(), lost = end - start - busiest;
-    if (lost > kStall) shunned_until_ = end + std::min(kPatience * lost, kLongest);
-    if (!whole) shunned_until_ = end + kLongest;
+    const int64_t end = nanoseconds();
+    note_delay(end - start - busiest, end);
+    if (!whole) shunned_until_ = end + 1'000'000 * kMicrosecond;  // as with OMP_DYNAMIC
   }
 
  private:
+  // Our own regions keep the team spinning. If it keeps losing its cores, it is left to fall
+  // asleep.
+  void note_delay(int64_t delay, int64_t now) {
+    constexpr int64_t kUsual = 100 * kMicrosecond, kMostOwed = 2500 * kMicrosecond;
+    constexpr int64_t kLongestSpin = 40'000 * kMicrosecond;
+    if (delay < kUsual) return;
+    owed_ = std::max<int64_t>(owed_ - (now - delayed_at_) / 8, 0) + delay;
+    delayed_at_ = now;
+    if (owed_ > kMostOwed) shunned_until_ = now + kLongestSpin;
+  }
+
   std::vector<clockid_t> clocks_;
-  int64_t shunned_until_ = 0;
+  int64_t owed_ = 0, delayed_at_ = 0, shunned_until_ = 0;
 };
 
 // Each thread that launches has its own, as with OpenMP.

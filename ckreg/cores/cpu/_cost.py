@@ -244,7 +244,7 @@ class Costs:
         return float(c.copy_vector + c.copy_run * lanes / run.length)
 
     def _packed(self, shape: _Shape, mr: int, nr: int, prefetches: bool) -> float:
-        c, (rows, _, vectors, left, right, e) = self._c, shape
+        c, k, (rows, columns, vectors, left, right, e) = self._c, self._k, shape
         strips, panels = math.ceil(rows / mr), math.ceil(vectors * self._float_lanes / nr - 1e-9)
         height, width = rows / strips, vectors / panels
         step = max(height * width / self._rate, c.multiply_add_latency)  # one outer product
@@ -253,7 +253,7 @@ class Costs:
 
         loading = 0.0
         if right.outer.length < math.inf or strips > 4 or not self._in_place:
-            loading += vectors * self._loading(right, shape.columns, right.outer)
+            loading += vectors * self._loading(right, columns, right.outer)
         if left.inner.length < math.inf or not self._in_place:
             copied = left.inner if left.inner.first else left.outer
             across = self._in_place and panels <= 2 and left.outer.first
@@ -262,7 +262,10 @@ class Costs:
         cycles += loading * self._words + self._storing(shape) + c.stage
 
         if prefetches:
-            pieces = rows * shape.columns / (e.inner.length or math.inf)
+            pieces = sum(
+                count / (max(layout.outer.length, layout.inner.length) or math.inf)
+                for count, layout in ((rows * columns, e), (rows * k, left), (columns * k, right))
+            )
             cycles += c.request_stage + c.request_run * pieces
         exposed = c.prefetched if prefetches else c.exposed + c.exposed_cold * self._cold
         reading = self._reading(shape)

@@ -87,7 +87,7 @@ class RequestQueue {
  private:
   static CKREG_INLINE bool has_runs(const Modes& modes, Range range) {
     const UnitMode unit = UnitMode::of(modes);
-    if (unit.period > 1) return unit.within(range.size()) >= 8;
+    if (unit.period > 1) return unit.within(range.size()) >= 16;
     return modes.stride[0] == 1 || modes.stride[0] == 2;
   }
 

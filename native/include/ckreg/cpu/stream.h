@@ -13,7 +13,7 @@ namespace ckreg::cpu::inline CKREG_ISA {
 inline constexpr int kDotRows = kPaired ? 5 : CKREG_VECTOR_BYTES == 64 ? 6 : 3;
 inline constexpr int kConvertingRows = kPaired ? 4 : kDotRows;
 inline constexpr int kDotColumns = 4;
-inline constexpr int kLeadBytes = 8192;  // covers the latency of memory
+inline constexpr int kLeadBytes = 8192;  // over all streams, which covers the latency of memory
 inline constexpr int kScaledRows = 3, kScaledLines = 8;
 
 // In words. A group of right lines this long stays in the L1 cache from one pass to the next.
@@ -32,12 +32,14 @@ struct Pass {
   T* sums;  // added to
   int64_t sums_pitch;
   Watch* watch;
+  int64_t sums_step = 1;  // between the dot products with neighbouring lines of a group
 };
 
 // Memory that will be read next, to be requested at an even rate.
 struct Ahead {
   uintptr_t address;
-  int64_t step;  // in 65536ths of a byte, for each left element that is multiplied
+  int64_t step;   // in 65536ths of a byte, for each left element that is multiplied
+  int64_t apart;  // of the kDotColumns streams that take the requests in turn, or zero for one
 };
 
 // kRows by kDotColumns dot products. With kKeep, the converted right lines are left in `kept`.
@@ -77,11 +79,15 @@ void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
 
   constexpr int kRequests = ceil_div(kDotColumns * Loaded::kElements * size_of(kType), kCacheLine);
   const int64_t request_step = (ahead.step * kRows * Loaded::kElements >> 16) / kRequests + 1;
-  uintptr_t address = ahead.address;
+  uintptr_t address = ahead.address, stream = 0;
+  const uintptr_t apart = ahead.apart;
   int64_t k = 0;
   for (; k + Loaded::kElements <= depth; k += Loaded::kElements) {
     CKREG_UNROLL
-    for (int i = 0; i < kRequests; ++i, address += request_step) prefetch(address);
+    for (int i = 0; i < kRequests; ++i, address += request_step) {
+      prefetch(address + stream);
+      stream = stream == (kDotColumns - 1) * apart ? 0 : stream + apart;
+    }
     step(k, Loaded::kElements);
   }
   if (k < depth) step(k, depth % Loaded::kElements);
@@ -92,8 +98,12 @@ void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
   for (int i = 0; i < kRows; ++i) {
     CKREG_UNROLL
     for (int j = 0; j < kDotColumns; j += kCell<T>) {
-      T* const to = pass.sums + i * pass.sums_pitch + j;
-      store(to, load_as<Pack<T, kCell<T>>>(to) + sum_lanes<T>(&sums[i][j]));
+      T* const to = pass.sums + i * pass.sums_pitch + j * pass.sums_step;
+      const auto totals = sum_lanes<T>(&sums[i][j]);
+      if (pass.sums_step == 1)
+        store(to, load_as<Pack<T, kCell<T>>>(to) + totals);
+      else
+        for (int lane = 0; lane < kCell<T>; ++lane) to[lane * pass.sums_step] += totals[lane];
     }
   }
 }
@@ -141,24 +151,34 @@ void stream_dot_products(const Tile& tile, Range depth, Pass<T> pass, const Scra
   const int64_t chunk = round_up(ceil_div(depth.size(), chunks), 64);
   T* const kept = static_cast<T*>(scratch.band);
 
-  // When lines follow one another in memory, later groups are requested during this one.
-  const int64_t line_bytes = right.rows.stride[0] * element;
-  const bool followed = rows <= kDotRows && element > 1 && hardware_follows(line_bytes);
-  const bool dense = !followed && line_bytes > 0 && line_bytes <= 2 * depth.size() * element;
-  const int64_t ahead_step = dense ? (kDotColumns * line_bytes << 16) / (rows * depth.size()) : 0;
-  const int64_t distance = dense ? kDotColumns * line_bytes + kLeadBytes : 0;
+  // When lines follow one another in memory, later groups are requested during this one. Memory
+  // gives most to a few long streams, so a group then has one line from each quarter of the tile.
+  const int64_t line_bytes = right.rows.stride[0] * element, bytes = depth.size() * element;
+  const int64_t groups = ceil_div(tile.columns.size(), kDotColumns);
+  const bool dense = line_bytes > 0 && line_bytes <= 2 * bytes;
+  const bool spread = dense && in_place && right.rows.rank == 1 && depth.size() >= 8 * kLanes<T>;
+  const int64_t line_step = spread ? groups : 1, group_step = spread ? 1 : kDotColumns;
+  const int64_t ahead_step = dense ? (group_step * line_bytes << 16) / (rows * depth.size()) : 0;
+  // The first of several passes reads a chunk faster than it is requested.
+  const int64_t distance =
+      !spread ? dense * (kDotColumns * line_bytes + kLeadBytes)
+              : kLeadBytes / kDotColumns + (rows > kConvertingRows) * chunk * element;
 
   const T* const left = pass.left;
   int64_t lines[kDotColumns];
   pass.right_lines = lines;
-  for (int64_t column = tile.columns.begin; column < tile.columns.end; column += kDotColumns) {
+  pass.sums_step = line_step;
+  for (int64_t index = 0; index < groups; ++index) {
+    const int64_t column = tile.columns.begin + index * group_step;
     const Range group = tile.columns.from(column, kDotColumns);
     for (int j = 0; j < kDotColumns; ++j) {
-      const int64_t line = lesser<int64_t>(j, group.size() - 1);  // the last one fills the group
+      // The last line fills the group.
+      const int64_t line = lesser(j * line_step, tile.columns.end - 1 - column);
       lines[j] = in_place ? right.rows.offset(column + line) : line * kKeptPitch<T> * kPerWord;
     }
     const int64_t start = right.rows.offset(column) + right.columns.offset(depth.begin);
-    Ahead ahead{uintptr_t(right.base) + start * element + distance, ahead_step};
+    Ahead ahead{uintptr_t(right.base) + start * element + distance, ahead_step,
+                spread * line_step * line_bytes};
     for (int64_t k = depth.begin; k < depth.end; k += chunk) {
       const Range part = depth.from(k, chunk);
       pass.left = left + (k - depth.begin) / kPerWord;
@@ -170,7 +190,7 @@ void stream_dot_products(const Tile& tile, Range depth, Pass<T> pass, const Scra
           dot_group<T, kExact, kType>(rows, pass, ahead, kept);
       });
     }
-    pass.sums += kDotColumns;
+    pass.sums += group_step;
   }
 }
 

@@ -9,6 +9,7 @@ inline constexpr int kCacheLine = 64;
 
 // Bounds on a tile, which size the scratch memory.
 inline constexpr int64_t kMaxColumns = 4096;
+inline constexpr int64_t kMaxPackedColumns = 2304;  // for which the sums of a band fit
 inline constexpr int64_t kMaxPackedDepth = 1024;    // elements, or words of int8
 inline constexpr int64_t kMaxBlockBytes = 1 << 20;  // of packed operands, and of sums
 inline constexpr int64_t kMaxRequests = 1 << 12;    // in one list
