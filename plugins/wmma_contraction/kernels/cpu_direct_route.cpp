@@ -66,11 +66,12 @@ Route by_elements(const Box& box) {
 
 Route quickest(const Box& box, DType type, bool stores, const Routines& routines) {
   Route best = by_runs(box, type, stores, routines);
-  if (type != routines.own) return best;
+  const bool converts = type != routines.own;
+  if (converts && (stores || !is_half(type) || routines.own != DType::f32)) return best;
   const auto consider = [&](const Route& route) {
     if (route.cycles < best.cycles) best = route;
   };
-  consider(by_elements(box));
+  if (!converts) consider(by_elements(box));
   const int unit = find(box, 1, 0);
   if (unit <= 0) return best;
 
@@ -79,7 +80,7 @@ Route quickest(const Box& box, DType type, bool stores, const Routines& routines
   int64_t along = box[unit].extent, across = box[0].extent;
   Loops along_loops = only(unit), across_loops = only(0);
   const auto offer = [&](Way way, int block_along, int block_across, double block) {
-    if (along < block_along || across < block_across) return;
+    if (along < block_along || across < block_across || (converts && way != Way::squares)) return;
     const double row = 3 + block * ceil_div(along, block_along);
     consider({way, along_loops, across_loops,
               total / (along * across) * row * ceil_div(across, block_across)});
@@ -101,7 +102,7 @@ Route quickest(const Box& box, DType type, bool stores, const Routines& routines
       break;
     }
   }
-  offer(Way::squares, lanes, lanes, lanes * (std::countr_zero(unsigned(lanes)) + 1.0));
+  offer(Way::squares, lanes, lanes, lanes * (std::countr_zero(unsigned(lanes)) + 1.0 + converts));
   offer(Way::memory_cells, cell, lanes, 1.7 * lanes + 1.5 * cell);
   offer(Way::buffer_cells, lanes, cell, 1.7 * lanes + 1.5 * cell);
   return best;
@@ -193,7 +194,7 @@ Move::Move(Box box, DType type, bool stores, const Routines& routines) : stores_
                           int64_t& count) {
       const std::vector<Place> all = places(loops, side, sizes);
       std::vector<int64_t> table(count = all.size());
-      for (const Place& place : all) table[place.*dense / sizes.buffer] = place.*other;
+      for (const Place& place : all) table[place.*dense / sizes.*dense] = place.*other;
       return rows_.keep(std::move(table));
     };
     pass.buffer_rows = rows(route.along, &Place::memory, &Place::buffer, pass.along);

@@ -12,22 +12,24 @@ namespace {
 constexpr double kLine = 64;
 constexpr double kTileCycles = 150;
 constexpr double kNearLineCycles = 2.5;  // from the L2 cache
-constexpr double kFarLineCycles = 9;
+constexpr double kFarLineCycles = 6;
 constexpr double kNearBytes = 128 << 10;      // what stays in the L2 cache
 constexpr double kResidentBytes = 512 << 10;  // a tensor that may be walked in any order
 constexpr double kRunBytes = 192;             // what it costs to start a run far from the last
-constexpr double kResumedBytes = 96;          // the same, where a recent tile left off
+constexpr double kResumedBytes = 128;         // the same, where a recent tile left off
 constexpr double kL1Bytes = 32 << 10;
 constexpr double kAheadBytes = 18 << 10;  // a tile that stays in L1 together with the next
 constexpr double kEvicted = 0.15;         // the further share of traffic for one that does not
+constexpr double kFilled = 0.6;           // the share of a tile's time that shrinks with it
+constexpr double kShortStream = 0.45;     // the further share of traffic for the shortest streams
+constexpr double kStreamBytes = 2048;     // the length that halves it
 constexpr double kSpillCycles = 3;        // for a line of a buffer that has left L1
-constexpr double kTileBytes =
-    160 << 10;  // of all tensors, so that this tile and the next fit in the L2 cache
-constexpr double kExposed =
-    0.5;  // the share of the shorter of arithmetic and traffic that is not hidden
+constexpr double kTileBytes = 192 << 10;  // so that this tile and the next fit in the L2 cache
+constexpr double kLeastReuse = 4;         // the depth and the rows that a tile starts with
 constexpr double kWorthGrowing = 0.99;
 constexpr double kTrialCycles = 1000;   // of this model, on one tile
 constexpr int64_t kLongestChain = 512;  // of additions in one register, which bounds their error
+constexpr int kMostStreams = 32;
 constexpr int64_t kLongestTable = 1024;
 constexpr int kMostUneven = 4;  // modes whose last tile is shorter. Each doubles the tables
 
@@ -79,8 +81,7 @@ class Model {
     // And what is prefetched for the next one no longer stays there.
     traffic *= 1 + kEvicted * std::clamp(held / kAheadBytes - 1, 0.0, 1.0);
     work *= tiles;
-    return tiles * kTileCycles +
-           filled * (std::max(work, traffic) + kExposed * std::min(work, traffic));
+    return tiles * kTileCycles + (1 - kFilled + kFilled * filled) * (work + traffic);
   }
 
  private:
@@ -105,7 +106,8 @@ class Model {
         2 + vectors * (load + 2 * spills) + (scheme_.pairs ? vectors * load : rows);
     // The additions of short sums overlap those of the next block.
     const double step = std::max({rows * vectors / 2, loads / 2, b.depth > 16 ? 4.0 : 2.0});
-    const double block = 3 + b.depth * step + rows * (1 + vectors * (1 + straddling));
+    const bool adds = loop_count_ && nest_.modes[loops_[0].mode].summed;
+    const double block = 3 + b.depth * step + rows * (1 + vectors * (1 + straddling) * (1 + adds));
     const double edge = !routines_.masks && b.lanes % routines_.lanes ? 3 * rows : 0;
     return b.repeats * row_blocks * (3 + rows + blocks * block + edge);
   }
@@ -135,17 +137,21 @@ class Model {
     const double near = tiles / stay(tensor) * runs * (run / kLine + 0.75) * kNearLineCycles;
 
     // A loop that the tensor lacks reads it again, from afar if the loops within have covered much.
-    double far_tiles = 1, covered = runs * std::max(run, kLine), before_cut = INFINITY;
+    double far_tiles = 1, covered = runs * std::max(run, kLine);
+    double stream = run, before_cut = INFINITY;
     for (int i = 0; i < loop_count_; ++i) {
       const auto [mode, trips] = loops_[i];
       if (mode == cut) before_cut = covered;
+      if (mode == cut && covered == runs * run && runs <= kMostStreams) stream *= trips;
       if (stride(mode, tensor) || covered > kNearBytes) far_tiles *= trips;
       if (stride(mode, tensor)) covered *= trips;
     }
     double start = before_cut < kNearBytes ? kResumedBytes : kRunBytes;
     if (nest_.bytes[tensor] < kResidentBytes) start = 0;
     const double far = far_tiles * runs * (run + start) / kLine * kFarLineCycles;
-    return near + far * (tensor == nest_.e() ? 1.3 : 1);
+    // The processor's own prefetcher gains speed along a stream.
+    const double slowness = 1 + kShortStream / (1 + stream / kStreamBytes);
+    return near + far * slowness * (tensor == nest_.e() ? 1.3 : 1);
   }
 
   int64_t stride(int mode, int tensor) const { return nest_.modes[mode].strides[tensor]; }
@@ -217,6 +223,19 @@ Tiling grow(const Nest& nest, const Routines& routines, const Scheme& scheme, in
   if (!scheme.lanes.empty()) {
     int64_t& last = tile[scheme.lanes.back()];
     last = std::min<int64_t>(last, routines.lanes);
+  }
+  for (Role role : {Role::depth, Role::rows}) {
+    int64_t count = 1;
+    for (int mode = 0; mode < std::ssize(tile); ++mode) {
+      if (scheme.roles[mode] != role) continue;
+      while (count * tile[mode] < kLeastReuse && tile[mode] < nest.modes[mode].extent) {
+        Extents larger = tile;
+        larger[mode] = grown(nest, routines, scheme, mode, tile[mode]);
+        if (model.cycles(larger) == INFINITY) break;
+        tile = larger;
+      }
+      count *= tile[mode];
+    }
   }
   Tiling best{scheme, tile, model.cycles(tile)};
   for (;;) {

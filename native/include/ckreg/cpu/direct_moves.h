@@ -231,13 +231,15 @@ CKREG_INLINE void transpose_within_cells(Vec<T> (&rows)[kCell<T>]) {
 }
 
 // From kTo rows of kFrom elements to kFrom rows of kTo.
-template <class T, int kFrom, int kTo, class From, class To>
+template <class T, int kFrom, int kTo, DType kType = kOwnType<T>, class From, class To>
 CKREG_INLINE void transpose_block(From from, To to) {
   constexpr int kCount = lesser(kFrom, kTo);
   Vec<T> rows[kCount];
   CKREG_UNROLL
   for (int i = 0; i < kCount; ++i)
-    rows[i] = kFrom < kTo ? load_cells<T, kLanes<T>>(from, i) : load_as<Vec<T>>(from(i));
+    rows[i] = kFrom < kTo
+                  ? load_cells<T, kLanes<T>>(from, i)
+                  : load_widened<T, kType>(reinterpret_cast<const Storage<kType>*>(from(i)));
   if constexpr (kFrom == kTo)
     transpose<T>(rows);
   else
@@ -251,15 +253,16 @@ CKREG_INLINE void transpose_block(From from, To to) {
   }
 }
 
-template <class T, bool kStores, int kAlong, int kAcross>
+template <class T, bool kStores, int kAlong, int kAcross, DType kType = kOwnType<T>>
 void move_transposed(const Pass& given, Cursor memory, char* buffer) {
+  constexpr int kSize = size_of(kType);
   const Pass pass = given;  // which no store can then be thought to change
   each_start(pass, memory.at, buffer, [&](char* far, char* near) {
     each_block<kAcross>(pass.across, [&](int64_t across) {
       each_block<kAlong>(pass.along, [&](int64_t along) __attribute__((always_inline)) {
         const int64_t* const far_rows = opaque(pass.memory_rows + across);
         const int64_t* const near_rows = opaque(pass.buffer_rows + along);
-        char* const far_block = opaque(far + along * sizeof(T));
+        char* const far_block = opaque(far + along * kSize);
         char* const near_block = opaque(near + across * sizeof(T));
         const auto far_row = [&](int i) { return far_block + far_rows[i]; };
         const auto near_row = [&](int i) { return near_block + near_rows[i]; };
@@ -269,12 +272,12 @@ void move_transposed(const Pass& given, Cursor memory, char* buffer) {
           CKREG_UNROLL
           for (int i = 0; i < kAcross; ++i) prefetch(next, rows[i]);
         };
-        if (memory.ahead && along * sizeof(T) % kLineBytes == 0) request(0);
-        if (memory.ahead && along + kAlong == pass.along) request((kAlong - 1) * sizeof(T));
+        if (memory.ahead && along * kSize % kLineBytes == 0) request(0);
+        if (memory.ahead && along + kAlong == pass.along) request((kAlong - 1) * kSize);
         if constexpr (kStores)
           transpose_block<T, kAcross, kAlong>(near_row, far_row);
         else
-          transpose_block<T, kAlong, kAcross>(far_row, near_row);
+          transpose_block<T, kAlong, kAcross, kType>(far_row, near_row);
       });
     });
   });
@@ -335,6 +338,11 @@ Pass::Routine pass_routine(Way way, DType type) {
     case Way::elements:
       return move_elements<T, kStores>;
     case Way::squares:
+      if constexpr (kSame<T, float> && !kStores) {
+        if (type == DType::f16) return move_transposed<T, false, kLanes<T>, kLanes<T>, DType::f16>;
+        if (type == DType::bf16)
+          return move_transposed<T, false, kLanes<T>, kLanes<T>, DType::bf16>;
+      }
       return move_transposed<T, kStores, kLanes<T>, kLanes<T>>;
     case Way::memory_cells:
       return move_transposed<T, kStores, kCell<T>, kLanes<T>>;

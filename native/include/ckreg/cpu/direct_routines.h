@@ -17,9 +17,9 @@ struct Cursor {
 
 // A cell is 16 bytes, within which shuffles are cheap.
 enum class Way {
-  runs,          // along the buffer's fastest mode. Only this way converts
+  runs,          // along the buffer's fastest mode, to or from any dtype
   elements,      // one at a time
-  squares,       // transposes a vector's width by a vector's width
+  squares,       // transposes a vector's width by a vector's width, and can widen 16 bits to float
   memory_cells,  // a cell in memory by a vector in the buffer
   buffer_cells,  // a vector in memory by a cell in the buffer
   pairs,         // two rows of the buffer are interleaved in memory
