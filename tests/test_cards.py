@@ -119,3 +119,14 @@ def test_the_real_card_is_as_torch_describes_it(torch):
     assert card.capability == (known.major, known.minor)
     family = ckreg.default_factory().instance(LARGE).implementation
     assert int(family.kernels.CUDA_VERSION.partition(".")[0]) <= _cards.driver_version()[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "slow"),
+    [("H20", True), ("H20-3e", True), ("H800 PCIe", True), ("H200", False), ("GH200", False)],
+)
+def test_float32_keeps_off_float64_tensor_cores_that_are_mostly_disabled(host, name, slow):
+    host(H100, name=f"NVIDIA {name}")
+    ranked = on_the_card(GroupedGemmProblem(dtype="float32", m=[2048] * 4, n=2048, k=2048))
+    first = next(id for id in ranked if not id.startswith("vendor/"))
+    assert ("dmma" not in first) == slow

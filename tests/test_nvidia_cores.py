@@ -6,6 +6,7 @@ from support import assert_right, factory, for_each_instance, on, whole
 
 import ckreg
 from ckreg import Storage
+from ckreg.memory._cards import Card
 from ckreg.problems import ContractionProblem as Contraction
 from ckreg.problems import Dtypes, Operand
 from ckreg.problems import GroupedGemmFixedNKProblem as FixedNK
@@ -159,3 +160,119 @@ def test_a_graph_claims_its_tiles_afresh_at_each_replay(torch):
             for weights, start, end in zip(b, (0, *ends), ends, strict=False):
                 expected[start:end] = a[start:end].float() @ weights.float()
             assert torch.equal(e, expected)
+
+
+WIDE = pytest.mark.parametrize("dtype", ["float32", "float64"])
+HOPPER = Card(132, 232_448, (9, 0))
+
+
+def product(dtype, spec, *sizes, **options):
+    labels = dict.fromkeys(spec.partition("-")[0].replace(",", ""))
+    sizes = dict(zip(labels, sizes, strict=True))
+    return Contraction(dtype=dtype, spec=spec, sizes=sizes, **options)
+
+
+def dmma_and_gemm(problem):
+    argument = problem.describe("cuda")
+    verdicts = factory().explain(argument, "sm_90a")
+    instance = next(instance for instance, _ in verdicts if "dmma-" in instance.id)
+    return instance.params, instance.implementation.gemm(argument)
+
+
+@gpu
+@WIDE
+@pytest.mark.parametrize("layout", ["RCR", "RRC", "CRR", "CCC"])
+@pytest.mark.parametrize("odd", [0, 1], ids=["vectors", "elements"])
+def test_dmma_takes_every_count_of_bands_and_of_warps_across(dtype, layout, odd):
+    """With more tiles than a block's ring holds, so that the producers wait for the consumers."""
+    m = [rows - odd for rows in range(8, 144, 8)] * 40
+    n = [(28, 60, 96, 128, 132)[i % 5] - odd for i in range(len(m))]
+    k = [(4, 20, 32, 72, 164, 12, 40)[i % 7] - odd for i in range(len(m))]
+    assert_takes_and_is_right("dmma", grouped(dtype, layout, m, n, k), init="integer", repeat=False)
+
+
+@gpu
+@WIDE
+@pytest.mark.parametrize(
+    ("spec", "sizes", "options"),
+    [
+        ("mk,nk->mn", (200, 3001, 120), {}),
+        ("mk,nk->mn", (130, 77, 140), {"storage": {"a": Storage(pad=3), "b": Storage(pad=3)}}),
+        ("km,kn->mn", (250, 1700, 92), {}),
+        ("cad,dcb->ab", (12, 150, 20, 70), {"k_batch": 3}),
+        ("acd,bdc->ab", (70, 24, 12, 130), {}),
+        ("dabfe,fc->edcba", (3, 24, 2, 36, 20, 17), {}),
+        ("km,kab->bma", (18, 300, 127, 55), {}),
+        ("gaeb,gce->cgba", (3, 11, 50, 13, 150), {"epilogue": ["add", "gelu"], "ds": ["ca"]}),
+    ],
+    ids=["long", "padded", "turned", "two_k", "crossed", "permuted", "reordered", "steps"],
+)
+def test_dmma_takes_any_modes(dtype, spec, sizes, options):
+    assert_takes_and_is_right("dmma", product(dtype, spec, *sizes, **options))
+
+
+@gpu
+@WIDE
+@pytest.mark.parametrize("gate", [None, "halves", "interleaved"])
+def test_dmma_takes_experts(dtype, gate):
+    epilogue = [["gated", "relu", gate]] if gate else []
+    problem = FixedNK(dtype=dtype, layout="RCR", m=ROWS[:9], n=272, k=144, epilogue=epilogue)
+    assert_takes_and_is_right("dmma", problem)
+
+
+@gpu
+@pytest.mark.parametrize(
+    "problem",
+    [
+        product("int8", "mk,nk->mn", 3100, 1552, 4100),
+        product("int8", "gmk,gnk->gmn", 3, 70, 8208, 130),
+        product("int8", "abk,nk->ban", 64, 5, 144, 72),
+        grouped("int8", m=[1, 17, 200, 0, 385], n=[8, 130, 257, 8, 64], k=[16, 272, 128, 16, 0]),
+        grouped("int8", m=[40, 300], k=160, epilogue=["add", "relu"]),
+        FixedNK(dtype="int8", layout="RCR", m=ROWS, n=520, k=1552),
+        FixedNK(dtype=Dtypes("int8", e="float32"), layout="RCR", m=ROWS[:9], n=270, k=144),
+    ],
+    ids=["claimed", "split", "permuted", "groups", "steps", "experts", "to_float"],
+)
+def test_int8_by_int8(problem):
+    assert_takes_and_is_right("s8", problem)
+
+
+@pytest.mark.parametrize(
+    ("core", "problem", "reason"),
+    [
+        ("s8", grouped("int8", "RRR", k=80), "must be contiguous along K"),
+        ("s8", grouped("int8", "CCR", m=[48], k=80), "must be contiguous along K"),
+        ("s8", grouped("int8", k=72), "multiples of 16 bytes"),
+        ("s8", grouped("float16"), "a must be int8"),
+        ("dmma", grouped("float16"), "float32 or float64"),
+        ("dmma", product("float32", "abcdefghi,ihgfedcba->", *[2] * 9), "merges into 9"),
+    ],
+)
+def test_the_cores_of_other_dtypes_say_why_they_refuse(core, problem, reason):
+    assert reason in verdict(core, problem).reason
+
+
+def test_dmma_cuts_a_problem_so_that_the_tensor_cores_are_busy():
+    def arranged(*sizes, **options):
+        params, gemm = dmma_and_gemm(product("float32", "mk,nk->mn", *sizes, **options))
+        return params.arranged(gemm, HOPPER)
+
+    assert arranged(128, 100_000, 128).k_batch > 60
+    assert arranged(128, 100_000, 128, k_batch=3).k_batch == 3
+    assert arranged(12 * 80, 64, 11 * 128).family_words[-1] < 128
+    assert arranged(200_000, 512, 72).extents.tolist() == [[1, 72, 200_000, 512]]
+
+
+def test_dmma_follows_a_large_result_and_not_a_small_operand():
+    params, gemm = dmma_and_gemm(product("float32", "km,kab->bma", 18, 3600, 127, 55))
+    arranged = params.arranged(gemm, HOPPER)
+    assert 1 in [arranged.strides[0, -1, arranged.modes(axis).start] for axis in (1, 2)]
+
+
+def test_dmma_expects_scattered_elements_to_take_longer():
+    def seconds(spec):
+        params, gemm = dmma_and_gemm(product("float32", spec, 200, 200, 200, 200))
+        return params.estimate(gemm, ckreg.Target.named("sm_90a"))
+
+    assert min(seconds("mkg,nkg->gmn"), seconds("gmk,gnk->mng")) > 1.5 * seconds("gmk,gnk->gmn")

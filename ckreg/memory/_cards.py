@@ -14,6 +14,7 @@ from ckreg.memory._libraries import rocm_library
 
 # CUdevice_attribute
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97
+_SLOW_FLOAT64 = re.compile(r"\bH(20|800)(?!\d)")
 
 
 class Card(NamedTuple):
@@ -21,6 +22,7 @@ class Card(NamedTuple):
     shared_bytes: int  # that one block may use
     capability: tuple[int, int] = (0, 0)  # of an NVIDIA card
     architecture: str = ""  # of an AMD card
+    slow_float64: bool = False  # of a Hopper card whose float64 units are mostly disabled
 
 
 @functools.cache
@@ -48,7 +50,8 @@ def _nvidia_card(index: int) -> Card | None:
             return None
         values.append(value.value)
     multiprocessors, shared_bytes, major, minor = values
-    return Card(multiprocessors, shared_bytes, (major, minor))
+    slow = (major, minor) == (9, 0) and _SLOW_FLOAT64.search(_nvidia_name(index))
+    return Card(multiprocessors, shared_bytes, (major, minor), slow_float64=bool(slow))
 
 
 @functools.cache
@@ -87,8 +90,13 @@ def device_model(device: str) -> str:
             first[f] for f in ("cpu family", "model", "CPU implementer", "CPU part") if f in first
         ]
         return f"{name} ({'/'.join(codes)})" if codes else name
-    if (driver := cuda_driver()) is None:  # an AMD card, which only torch reaches
+    if cuda_driver() is None:  # an AMD card, which only torch reaches
         return str(import_late("torch").cuda.get_device_name(ordinal(device)))
+    return _nvidia_name(ordinal(device))
+
+
+def _nvidia_name(index: int) -> str:
     buffer = ctypes.create_string_buffer(256)
-    driver.cuDeviceGetName(buffer, len(buffer), ordinal(device))
+    if driver := cuda_driver():
+        driver.cuDeviceGetName(buffer, len(buffer), index)
     return buffer.value.decode()

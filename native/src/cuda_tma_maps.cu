@@ -129,7 +129,7 @@ GroupMaps describe_group(const Problem& problem, int64_t index, int box_rows,
     const bool transposed =
         ragged_k || (k.stride[0] != 1 && (k.extent[0] != 1 || rows.stride[0] == 1));
     Layout layout(problem, group, tensor, transposed ? axis : kK, transposed ? kK : axis);
-    layout[transposed].box = kBox;
+    layout[transposed].box = problem.dtype(0) == DType::i8 ? 2 * kBox : kBox;  // 128 bytes of A
     layout[!transposed].box = side == kA ? box_rows : kBox;
     if (ragged_k || (problem.flat && side == kA && !transposed)) layout.clip();
     if (side == kB && columns.gated()) layout.pair_columns(columns);

@@ -21,7 +21,10 @@ from ckreg.cores._capabilities import (
 )
 from ckreg.cores._codes import DTYPES
 from ckreg.cores._gemm import CHEAP_ACTIVATIONS, Gemm, Integers, K, M, N, once_for_each
-from ckreg.cores.cuda import _cost, _tma
+from ckreg.cores.cuda import _cost, _s8, _tma
+from ckreg.cores.cuda._box import Box
+from ckreg.cores.cuda._direct import Direct
+from ckreg.cores.cuda._dmma import Dmma
 from ckreg.memory._cards import Card
 
 _PARAMETER_WORDS = 120  # of ProblemParameter in runtime.h
@@ -145,6 +148,22 @@ class Tma(Params, frozen=True, tag_field="core", tag="tma"):
         )
 
 
+class TmaS8(Tma, frozen=True, tag="tma_s8"):
+    """The TMA kernel for int8 by int8."""
+
+    b_type: Literal["same"]
+
+    def refusal(self, gemm: Gemm) -> str | None:
+        return _s8.refusal(gemm)
+
+    def estimate(self, gemm: Gemm, target: Target) -> float:
+        tiling = self._tiling(gemm, card_for(target, gemm.device))
+        return _s8.seconds(gemm, tiling, in_turns=self.consumers == "alternate")
+
+    def _tiling(self, gemm: Gemm, card: Card) -> _cost.Tiling:
+        return super()._tiling(gemm, card)._replace(k=_s8.STEP)
+
+
 class Panels(Tma, frozen=True, tag="panels"):
     """Packs a panel of each operand, from any strides, for the TMA kernel to multiply."""
 
@@ -232,7 +251,7 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
         return _cost.small(gemm, tiling)
 
 
-CudaParams = Gather | Tma | Panels | Stacks | Small
+CudaParams = Gather | Tma | TmaS8 | Dmma | Panels | Stacks | Small | Box | Direct
 
 
 def _in_chunks(gemm: Gemm, tensor: int, mode: int | Integers) -> NDArray[np.bool_]:

@@ -51,6 +51,15 @@ def stacked(gemm: Gemm) -> Gemm | None:
     return _with_axes(gemm, [[layer, *rest], [m], [column], k])
 
 
+def in_order_of_result(gemm: Gemm) -> Gemm:
+    """With the modes of M and of N sorted by E's strides."""
+    gemm = _rejoined(gemm)
+    axes, strides = _axes(gemm), gemm.strides[0, -1].tolist()
+    for axis in M, N:
+        axes[axis].sort(key=lambda mode: abs(strides[mode]))
+    return _with_axes(gemm, axes)
+
+
 def _rejoined(gemm: Gemm) -> Gemm:
     """Undoes the lowering's cutting of short runs from the modes of N."""
     extents, strides = gemm.extents[0].copy(), gemm.strides[0]

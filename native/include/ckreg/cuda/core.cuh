@@ -4,6 +4,8 @@
 
 #include <stdexcept>
 
+#include "ckreg/cuda/copy_core.cuh"
+#include "ckreg/cuda/dmma_core.cuh"
 #include "ckreg/cuda/gather_core.cuh"
 #include "ckreg/cuda/panel_core.cuh"
 #include "ckreg/cuda/small_core.cuh"
@@ -16,8 +18,11 @@ namespace ckreg::cuda {
 template <class Schedule, class Params, class T>
 Kernel* make_typed(const Problem& problem) {
   using Scheduler = typename Schedule::Scheduler;
-  if constexpr (Params::core == "tma") {
+  if constexpr (Params::core == "tma" || Params::core == "tma_s8") {
     return new TiledKernel<Schedule, TmaCore<Params, T, Scheduler>>(problem);
+  } else if constexpr (Params::core == "dmma") {
+    DmmaCore<Params, T, Scheduler>::validate(problem);
+    return new TiledKernel<Schedule, DmmaCore<Params, T, Scheduler>>(problem);
   } else if constexpr (Params::core == "panels") {
     return new PanelKernel<Params, T>(problem);
   } else if constexpr (Params::core == "stacks") {
@@ -31,11 +36,18 @@ Kernel* make_typed(const Problem& problem) {
 }
 
 template <class Schedule, class Params>
-Kernel* make_kernel(const Problem& problem) {
+Kernel* make_product(const Problem& problem) {
   validate_for_cores(problem);
   const DType dtype = problem.dtype(0);
-  if (dtype == DType::f16) return make_typed<Schedule, Params, Half>(problem);
-  if (dtype == DType::bf16) return make_typed<Schedule, Params, BFloat>(problem);
+  if constexpr (Params::core == "dmma") {
+    if (dtype == DType::f32) return make_typed<Schedule, Params, float>(problem);
+    if (dtype == DType::f64) return make_typed<Schedule, Params, double>(problem);
+  } else if constexpr (Params::core == "tma_s8") {
+    if (dtype == DType::i8) return make_typed<Schedule, Params, int8_t>(problem);
+  } else {
+    if (dtype == DType::f16) return make_typed<Schedule, Params, Half>(problem);
+    if (dtype == DType::bf16) return make_typed<Schedule, Params, BFloat>(problem);
+  }
   if constexpr (Params::core == "gather") {
     if constexpr (Params::dtypes != "half") {
       if (dtype == DType::f32) return make_typed<Schedule, Params, float>(problem);
@@ -46,6 +58,15 @@ Kernel* make_kernel(const Problem& problem) {
     }
   }
   throw std::invalid_argument("this instance was not compiled for A's dtype");
+}
+
+template <class Schedule, class Params>
+Kernel* make_kernel(const Problem& problem) {
+  if constexpr (Params::core == "staged") {
+    return new CopyKernel<Params>(problem);
+  } else {
+    return make_product<Schedule, Params>(problem);
+  }
 }
 
 }  // namespace ckreg::cuda

@@ -167,7 +167,10 @@ class GatherCore {
  public:
   using Acc = Accumulator<T>;
 
-  static constexpr TileShape kShape = kGatherShape<Params>;
+  static CKREG_INLINE TileShape shape(const Problem&) {
+    constexpr TileShape kShape = kGatherShape<Params>;
+    return kShape;
+  }
 
   int64_t table_bytes() const { return 0; }
 

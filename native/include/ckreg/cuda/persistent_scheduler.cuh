@@ -13,13 +13,13 @@ namespace ckreg::cuda {
 using Counter = unsigned long long;
 
 // A claim is made only as a tile nears its end, so a short tile would wait for it.
-inline bool pays_to_claim(const Problem& problem, int64_t rounds) {
+inline bool pays_to_claim(const Problem& problem, int64_t rounds, int step) {
   constexpr int kLeastRounds = 3, kLeastSteps = 12;
   const Header& header = *problem.header;
   const int64_t shares = header.k_batch * (header.ragged_k ? problem.group(0).extent(kBatch) : 1);
   double depth = 0;
   for (int64_t group = 0; group < header.groups; ++group) depth += problem.group(group).extent(kK);
-  return rounds >= kLeastRounds && depth / header.groups / shares >= kLeastSteps * kTmaStep;
+  return rounds >= kLeastRounds && depth / header.groups / shares >= kLeastSteps * step;
 }
 
 // The kernel that follows starts at once, and waits for this one only before its first load.

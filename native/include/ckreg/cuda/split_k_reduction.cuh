@@ -45,12 +45,12 @@ static __global__ void __launch_bounds__(kReduceThreads, kReduceBlocks)
                   PartialSums partial, int rows) {
   using Acc = typename Core::Acc;
   using Total = std::conditional_t<std::is_integral_v<Acc>, int64_t, Acc>;
-  constexpr TileShape shape = Core::kShape;
   __shared__ Total sums[kReduceRows * kReducePitch];
   __shared__ int64_t words[ProblemParameter::kWords];
   parameter.copy_words<kReduceThreads>(words);
   __syncthreads();
   const Problem problem = parameter.view(Scheduler::kFlat, words);
+  const TileShape shape = Core::shape(problem);
   const int across = (shape.n + kReduceColumns - 1) / kReduceColumns,
             column = threadIdx.x % kReduceColumns;
   Tile whole;

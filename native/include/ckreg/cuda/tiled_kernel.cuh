@@ -1,4 +1,5 @@
-// The host side of the TMA and gather cores: the workspace, its tables and the split-K reduction.
+// The host side of the TMA, DMMA and gather cores: the workspace, its tables and the split-K
+// reduction.
 #pragma once
 
 #include <new>
@@ -15,14 +16,14 @@ struct Launch {
   PartialSums partial;
 };
 
-// A core has a tile shape, a table of its own, `bind` to write it, and `launch`.
+// A core has a tile `shape`, a table of its own, `bind` to write it, and `launch`.
 template <class Schedule, class Core>
 class TiledKernel final : public Kernel {
  public:
   explicit TiledKernel(const Problem& problem)
       : problem_{problem.header, problem.words, problem.addresses, Schedule::Scheduler::kFlat},
         address_count_(problem.header->groups * problem.tensors() + Schedule::kAddresses),
-        schedule_(problem_, Core::kShape),
+        schedule_(problem_, Core::shape(problem)),
         core_(problem_, schedule_.tiles * problem.header->k_batch) {
     const int64_t splits = problem.header->k_batch;
     if (double(splits) * schedule_.elements * sizeof(Acc) > 0x1p62) throw std::bad_alloc();
@@ -62,9 +63,9 @@ class TiledKernel final : public Kernel {
     const int64_t resident = kReduceBlocks * multiprocessors(problem);
     const int64_t lines = schedule_.elements / kReduceColumns * 5 / 4 + 1;  // some are ragged
     const int rows = int(lesser<int64_t>(kReduceRows, round_up(ceil_div(lines, resident), 2)));
-    const dim3 grid(
-        lesser(schedule_.tiles, resident),
-        Core::kShape.across(Core::kShape.n, kReduceColumns) * ceil_div(Core::kShape.m, rows));
+    const TileShape shape = Core::shape(problem);
+    const dim3 grid(lesser(schedule_.tiles, resident),
+                    shape.across(shape.n, kReduceColumns) * ceil_div(shape.m, rows));
     reduce_splits<Core><<<grid, kReduceThreads, 0, stream>>>(launch.problem, launch.scheduler,
                                                              launch.partial, rows);
     check(cudaGetLastError());

@@ -110,7 +110,9 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
         pin(sums);
         memory.folded[at.index].wait(at.phase);
         const CUtensorMap* map = source.maps(work.tile) + kE;
-        if (!work.facts.store_width) {
+        if constexpr (Shape::kIntegers) {
+          epilogue.store_integers(sums, work, view(), launch.partial);
+        } else if (!work.facts.store_width) {
           launch.partial.data ? epilogue.store_partial(sums, work, view(), launch.partial)
                               : epilogue.store_general(sums, work, view());
         } else {
@@ -164,7 +166,7 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
            round += Shape::kSchedulerWarps, at.skip(Shape::kSchedulerWarps)) {
         const int64_t index = memory.persistent.fetch_next_work(round, counter);
         Tile whole;
-        if (!locate_work<kTmaStep>(scheduler, problem, kShape, index, whole)) break;
+        if (!locate_work<Shape::kStep>(scheduler, problem, kShape, index, whole)) break;
         const Tile tile = whole.part(0, Shape::kTileM, rank * Shape::kTileN, Shape::kTileN);
 
         const GroupMaps::Facts facts =
@@ -176,10 +178,11 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
         place_boxes(work, tile, facts, header, memory.dimensions);
         if (lane == 0) {
           work.tile = tile, work.facts = facts, work.skipped = 0;
-          work.steps = int(tile.k_end - tile.k_begin + kTmaStep - 1) / kTmaStep;
+          work.steps = int(tile.k_end - tile.k_begin + Shape::kStep - 1) / Shape::kStep;
         }
         memory.placed[at.index].arrive();
-        work.epilogue.fold(problem, tile, Shape::kWeightScale, facts.store_width);
+        if constexpr (!Shape::kIntegers)
+          work.epilogue.fold(problem, tile, Shape::kWeightScale, facts.store_width);
         memory.folded[at.index].arrive();
       }
       memory.done[at.index].wait(at.phase ^ 1);
@@ -197,9 +200,13 @@ class TmaCore {
   using Shape = TmaShape<Params, T, Scheduler>;
 
  public:
-  using Acc = float;
+  using Acc = Accumulator<T>;
 
   static constexpr TileShape kShape = Shape::kShape;
+
+  static CKREG_INLINE TileShape shape(const Problem&) {
+    return {kShape.m, kShape.n, kShape.granule};
+  }
 
   TmaCore(const Problem& problem, int64_t work)
       : map_bytes_(problem.header->groups > 1 ? problem.header->groups * sizeof(GroupMaps) : 0) {
@@ -215,8 +222,8 @@ class TmaCore {
     int resident = multiprocessors(problem) * Params::blocks;
     if (Shape::kCluster > 1) check(cudaOccupancyMaxActiveClusters(&resident, kKernel, &config_));
     config_.gridDim.x *= lesser<int64_t>(work, resident);
-    claims_ =
-        Params::blocks == 1 && !Shape::kBesidePacker && pays_to_claim(problem, work / resident);
+    claims_ = Params::blocks == 1 && !Shape::kBesidePacker &&
+              pays_to_claim(problem, work / resident, Shape::kStep);
   }
   TmaCore(const TmaCore&) = delete;
 

@@ -9,12 +9,14 @@ namespace ckreg::cuda {
 template <class Shape>
 struct TmaEpilogue {
   using T = typename Shape::Element;
-  using Sums = float[Shape::kBlocks][Shape::kTileM / 2];
+  using Acc = Accumulator<T>;
+  using Sums = Acc[Shape::kBlocks][Shape::kTileM / 2];
   // int8 weights leave room to stage a whole tile, which then needs no barrier for each box.
   static constexpr bool kWhole =
       Shape::kInt8 && Shape::kFlat && Shape::kBlocks == 1 && Shape::kStages <= 4;
-  static constexpr int kBuffers =
-      kWhole ? Shape::kABoxes : lesser(2, Shape::kABoxes* Shape::kBlocks);
+  static constexpr int kBuffers = Shape::kIntegers ? 0
+                                  : kWhole         ? Shape::kABoxes
+                                                   : lesser(2, Shape::kABoxes* Shape::kBlocks);
   static constexpr int kPieceRows = 32, kDown = Shape::kTileM / kPieceRows, kPitch = kBoxRows + 1;
   static constexpr int kStagingBytes = round_up(
       greater<int>(kBuffers * Shape::kABoxBytes, kPieceRows * kPitch * sizeof(float)), 1024);
@@ -40,18 +42,70 @@ struct TmaEpilogue {
     }
   }
 
-  // Under split-K. Each eight lanes fill a sector, so the sums need not change order.
+  // Under split-K.
   CKREG_DEVICE void store_partial(const Sums& sums, const WorkTile<Shape>& work,
                                   const Problem& problem, const PartialSums& partial) const {
-    const int rows = work.tile.zero ? 0 : work.tile.rows, lane = threadIdx.x % 32;
     const int64_t pitch = Columns(problem.group(work.tile.group)).count();
+    store_matrix(sums, work, work.tile.zero ? 0 : work.tile.rows, partial.of<Acc>(work.tile, pitch),
+                 pitch);
+  }
+
+  // An int32 matrix that has no steps is stored as partial sums are.
+  CKREG_DEVICE void store_integers(const Sums& sums, const WorkTile<Shape>& work,
+                                   const Problem& problem, const PartialSums& partial) {
+    const Tile& tile = work.tile;
+    const Group group = problem.group(tile.group);
+    const int e = problem.e();
+    const Modes m = group.modes(e, kM), n = group.modes(e, kN);
+    const bool plain = !problem.step_count() && problem.dtype(e) == DType::i32 && m.rank == 1 &&
+                       n.rank == 1 && n.stride[0] == 1;
+    if (!plain && !partial.data) return store_general(sums, work, problem);
+
+    const int64_t pitch = partial.data ? Columns(group).count() : m.stride[0];
+    Acc* const corner = partial.data ? partial.of<Acc>(tile, pitch)
+                                     : reinterpret_cast<Acc*>(group.base(e)) + tile.m * pitch +
+                                           tile.n + group.modes(e, kBatch).offset(tile.batch);
+    store_matrix(sums, work, tile.rows, corner, pitch);
+  }
+
+  // Any other epilogue. The loop stays rolled, so that the kernel holds one copy of store_tile.
+  CKREG_DEVICE void store_general(const Sums& sums, const WorkTile<Shape>& work,
+                                  const Problem& problem) {
+    Acc* buffer = reinterpret_cast<Acc*>(staging);
+    wait_for_stores<0>();
+#pragma unroll 1
+    for (int piece = 0; piece < Shape::kBlocks * kDown; ++piece) {
+      const int first_column = (first_box + piece / kDown) * kBoxRows;
+      const Tile tile =
+          work.tile.part(piece % kDown * kPieceRows, kPieceRows, first_column, kBoxRows);
+      if (tile.rows <= 0 || tile.columns <= 0) continue;
+      const int own = first_column + warp * 16 + threadIdx.x % 32 / 4;
+      const Acc scale[2] = {scale_of(work, own), scale_of(work, own + 8)};
+      sync_warpgroup(consumer);
+      visit_constant<0, Shape::kBlocks * kDown>(piece, [&](auto known) {
+        for_each_sum<known % kDown * kPieceRows, kPieceRows>(
+            sums[known / kDown], [&](int row, int column, int half, Acc sum) {
+              buffer[row * kPitch + warp * 16 + column] = sum * scale[half];
+            });
+      });
+      sync_warpgroup(consumer);
+      store_tile<kWarpgroup>(problem, tile, buffer, kPitch);
+      __syncwarp();
+    }
+  }
+
+ private:
+  // Straight from the registers. Each eight lanes fill a sector, so the sums need not change order.
+  CKREG_DEVICE void store_matrix(const Sums& sums, const WorkTile<Shape>& work, int rows,
+                                 Acc* corner, int64_t pitch) const {
+    const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
       const int column = (first_box + block) * kBoxRows + warp * 16 + lane / 4;
-      const float scale[2] = {work.epilogue.scale[column], work.epilogue.scale[column + 8]};
+      const Acc scale[2] = {scale_of(work, column), scale_of(work, column + 8)};
       const int left[2] = {column < work.tile.columns ? rows - lane % 4 * 2 : 0,
                            column + 8 < work.tile.columns ? rows - lane % 4 * 2 : 0};
-      float* place = partial.of<float>(work.tile, pitch) + lane % 4 * 2 * pitch + column;
+      Acc* place = corner + lane % 4 * 2 * pitch + column;
 #pragma unroll
       for (int row = 0; row < Shape::kTileM; row += 8, place += 8 * pitch) {
         if (row % kPieceRows == 0 && row >= rows) break;
@@ -63,33 +117,11 @@ struct TmaEpilogue {
     }
   }
 
-  // Any other epilogue. The loop stays rolled, so that the kernel holds one copy of store_tile.
-  CKREG_DEVICE void store_general(const Sums& sums, const WorkTile<Shape>& work,
-                                  const Problem& problem) {
-    float* buffer = reinterpret_cast<float*>(staging);
-    wait_for_stores<0>();
-#pragma unroll 1
-    for (int piece = 0; piece < Shape::kBlocks * kDown; ++piece) {
-      const int first_column = (first_box + piece / kDown) * kBoxRows;
-      const Tile tile =
-          work.tile.part(piece % kDown * kPieceRows, kPieceRows, first_column, kBoxRows);
-      if (tile.rows <= 0 || tile.columns <= 0) continue;
-      const float* scales = work.epilogue.scale + first_column + warp * 16 + threadIdx.x % 32 / 4;
-      const float scale[2] = {scales[0], scales[8]};
-      sync_warpgroup(consumer);
-      visit_constant<0, Shape::kBlocks * kDown>(piece, [&](auto known) {
-        for_each_sum<known % kDown * kPieceRows, kPieceRows>(
-            sums[known / kDown], [&](int row, int column, int half, float sum) {
-              buffer[row * kPitch + warp * 16 + column] = sum * scale[half];
-            });
-      });
-      sync_warpgroup(consumer);
-      store_tile<kWarpgroup>(problem, tile, buffer, kPitch);
-      __syncwarp();
-    }
+  // Integer operands have no later members to scale the sums.
+  static CKREG_DEVICE Acc scale_of(const WorkTile<Shape>& work, int column) {
+    return Shape::kIntegers ? 1 : Acc(work.epilogue.scale[column]);
   }
 
- private:
   // Each has code of its own. `none` may still be a ReLU, and `sigmoid` is SiLU or fast GELU.
   enum class Curve { none, sigmoid, gelu, gate };
 

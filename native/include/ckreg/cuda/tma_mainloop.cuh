@@ -16,7 +16,7 @@ struct Stage {
 template <class Shape>
 struct Mainloop {
   using T = typename Shape::Element;
-  using Sums = float[Shape::kBlocks][Shape::kTileM / 2];
+  using Sums = Accumulator<T>[Shape::kBlocks][Shape::kTileM / 2];
 
   Stage<Shape>* stages;
   Barrier *full, *empty;
@@ -49,10 +49,10 @@ struct Mainloop {
     if (until_signal <= 0) nearly_done();
 
 #pragma unroll 1
-    for (int k = int(work.tile.k_begin); k < k_end; k += kTmaStep, at.next()) {
-      const int depth = lesser(kTmaStep, k_end - k);
+    for (int k = int(work.tile.k_begin); k < k_end; k += Shape::kStep, at.next()) {
+      const int depth = lesser(Shape::kStep, k_end - k);
       const int moves[3] = {transposed ? 0 : k,
-                            ragged_k     ? kTmaStep - depth
+                            ragged_k     ? Shape::kStep - depth
                             : transposed ? k
                                          : 0,
                             ragged_k ? k + depth : 0};
@@ -80,7 +80,7 @@ struct Mainloop {
     // A transposed tile needs whole boxes of 64 rows, and int8 weights need an A that is not.
     const bool a_transposed =
         Shape::kARows == kBoxRows && !Shape::kInt8 && work.facts.transposed[kA];
-    visit_layouts(a_transposed, work.facts.transposed[kB], [&](auto a_layout, auto b_layout) {
+    const auto in_layouts = [&](auto a_layout, auto b_layout) {
       // Each width is a loop of its own, so only the usual layouts get the finest.
       constexpr int kUnit = Shape::kFlat && !a_layout && !b_layout ? kLeastWidth : Shape::kGranule;
       visit_constant<0, Shape::kTileM / kUnit>((work.tile.rows - 1) / kUnit, [&](auto units) {
@@ -91,7 +91,12 @@ struct Mainloop {
           multiply_same<kWidth, a_layout, b_layout>(sums, work.steps, first_box, issued);
         }
       });
-    });
+    };
+    if constexpr (Shape::kIntegers) {  // whose instruction cannot transpose
+      in_layouts(std::false_type(), std::false_type());
+    } else {
+      visit_layouts(a_transposed, work.facts.transposed[kB], in_layouts);
+    }
   }
 
  private:

@@ -8,7 +8,8 @@
 
 namespace ckreg::cuda {
 
-constexpr int kTmaStep = 64, kTmaThreads = 3 * kWarpgroup;
+constexpr int kTmaStep = 64;  // of 16-bit operands
+constexpr int kTmaThreads = 3 * kWarpgroup;
 
 template <class Params, class T, class Scheduler>
 struct TmaShape {
@@ -17,6 +18,8 @@ struct TmaShape {
   // Cooperative consumers share each tile by its columns. Pingpong ones take whole tiles in turn,
   // so that one's epilogue runs under the other's mainloop.
   static constexpr bool kPingpong = Params::consumers == "alternate";
+  static constexpr int kStep = kLineBytes / sizeof(T);
+  static constexpr bool kIntegers = std::is_integral_v<T>;  // int8 by int8
   static constexpr bool kInt8 = Params::b_type == "int8";
   // The sums fall short by this factor. See widen_pair.
   static constexpr float kWeightScale = kInt8 && std::is_same_v<T, BFloat> ? 64 : 1;
@@ -65,7 +68,7 @@ template <class Shape>
 CKREG_DEVICE void plan_rehearsal(WorkTile<Shape>& work, const Problem& problem) {
   constexpr int kSpacing = 16;
   const bool split = problem.header->k_batch > 1;
-  const bool takes_part = !Shape::kBesidePacker && blockIdx.x % kSpacing < 2;
+  const bool takes_part = !Shape::kBesidePacker && !Shape::kIntegers && blockIdx.x % kSpacing < 2;
   work.tile = {.rows = Shape::kTileM, .columns = takes_part && !split ? Shape::kTileN : 0};
   work.steps = 0;
   work.skipped = ~(1u << blockIdx.x / kSpacing % (Shape::kBlocks * Shape::kABoxes));

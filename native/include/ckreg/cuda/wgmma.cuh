@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix instruction: 64 columns of E by kWidth rows by 16 of K.
+// Hopper's warpgroup matrix instruction: 64 columns of E by kWidth rows by 32 bytes of K.
 #pragma once
 
 #include "ckreg/cuda/elements.cuh"
@@ -8,7 +8,7 @@ namespace ckreg::cuda {
 
 constexpr int kWarpgroup = 128, kWidthGranule = 32, kLeastWidth = 16;
 
-// Describes the `slice`th 16 of K of a tile in shared memory.
+// Describes the `slice`th 32 bytes of K of a tile in shared memory.
 template <bool kTransposed>
 CKREG_DEVICE uint64_t describe(uint32_t tile, int slice) {
   constexpr uint64_t kSwizzle128 = 1, kEightLines = 8 * kLineBytes;
@@ -29,6 +29,12 @@ CKREG_DEVICE void pin(float (&sums)[kBlocks][kSize]) {
 #pragma unroll
   for (int i = 0; i < kBlocks * kSize; ++i)
     asm volatile("" : "+f"(sums[i / kSize][i % kSize])::"memory");
+}
+template <int kBlocks, int kSize>
+CKREG_DEVICE void pin(int32_t (&sums)[kBlocks][kSize]) {
+#pragma unroll
+  for (int i = 0; i < kBlocks * kSize; ++i)
+    asm volatile("" : "+r"(sums[i / kSize][i % kSize])::"memory");
 }
 
 // Registers can be indexed only by constants. This finds one by halving the range.
@@ -67,28 +73,28 @@ struct Wgmma;
 #define CKREG_SUMS_224 CKREG_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define CKREG_SUMS_240 CKREG_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define CKREG_SUMS_256 CKREG_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define CKREG_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define CKREG_BIND_8(i) CKREG_BIND_4(i), CKREG_BIND_4(i + 4)
-#define CKREG_BIND_16 CKREG_BIND_8(0)
-#define CKREG_BIND_32 CKREG_BIND_16, CKREG_BIND_8(8)
-#define CKREG_BIND_48 CKREG_BIND_32, CKREG_BIND_8(16)
-#define CKREG_BIND_64 CKREG_BIND_48, CKREG_BIND_8(24)
-#define CKREG_BIND_80 CKREG_BIND_64, CKREG_BIND_8(32)
-#define CKREG_BIND_96 CKREG_BIND_80, CKREG_BIND_8(40)
-#define CKREG_BIND_112 CKREG_BIND_96, CKREG_BIND_8(48)
-#define CKREG_BIND_128 CKREG_BIND_112, CKREG_BIND_8(56)
-#define CKREG_BIND_144 CKREG_BIND_128, CKREG_BIND_8(64)
-#define CKREG_BIND_160 CKREG_BIND_144, CKREG_BIND_8(72)
-#define CKREG_BIND_176 CKREG_BIND_160, CKREG_BIND_8(80)
-#define CKREG_BIND_192 CKREG_BIND_176, CKREG_BIND_8(88)
-#define CKREG_BIND_208 CKREG_BIND_192, CKREG_BIND_8(96)
-#define CKREG_BIND_224 CKREG_BIND_208, CKREG_BIND_8(104)
-#define CKREG_BIND_240 CKREG_BIND_224, CKREG_BIND_8(112)
-#define CKREG_BIND_256 CKREG_BIND_240, CKREG_BIND_8(120)
+#define CKREG_BIND_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define CKREG_BIND_8(c, i) CKREG_BIND_4(c, i), CKREG_BIND_4(c, i + 4)
+#define CKREG_BIND_16(c) CKREG_BIND_8(c, 0)
+#define CKREG_BIND_32(c) CKREG_BIND_16(c), CKREG_BIND_8(c, 8)
+#define CKREG_BIND_48(c) CKREG_BIND_32(c), CKREG_BIND_8(c, 16)
+#define CKREG_BIND_64(c) CKREG_BIND_48(c), CKREG_BIND_8(c, 24)
+#define CKREG_BIND_80(c) CKREG_BIND_64(c), CKREG_BIND_8(c, 32)
+#define CKREG_BIND_96(c) CKREG_BIND_80(c), CKREG_BIND_8(c, 40)
+#define CKREG_BIND_112(c) CKREG_BIND_96(c), CKREG_BIND_8(c, 48)
+#define CKREG_BIND_128(c) CKREG_BIND_112(c), CKREG_BIND_8(c, 56)
+#define CKREG_BIND_144(c) CKREG_BIND_128(c), CKREG_BIND_8(c, 64)
+#define CKREG_BIND_160(c) CKREG_BIND_144(c), CKREG_BIND_8(c, 72)
+#define CKREG_BIND_176(c) CKREG_BIND_160(c), CKREG_BIND_8(c, 80)
+#define CKREG_BIND_192(c) CKREG_BIND_176(c), CKREG_BIND_8(c, 88)
+#define CKREG_BIND_208(c) CKREG_BIND_192(c), CKREG_BIND_8(c, 96)
+#define CKREG_BIND_224(c) CKREG_BIND_208(c), CKREG_BIND_8(c, 104)
+#define CKREG_BIND_240(c) CKREG_BIND_224(c), CKREG_BIND_8(c, 112)
+#define CKREG_BIND_256(c) CKREG_BIND_240(c), CKREG_BIND_8(c, 120)
 
 #define CKREG_WGMMA_TYPED(type, width, operands, ...)                                           \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type              \
-               " {" CKREG_SUMS_##width "}, " operands ";" : CKREG_BIND_##width : __VA_ARGS__)
+               " {" CKREG_SUMS_##width "}, " operands ";" : CKREG_BIND_##width("+f") : __VA_ARGS__)
 #define CKREG_WGMMA_ANY(...)                                                                    \
   if constexpr (std::is_same_v<T, Half>) CKREG_WGMMA_TYPED("f16", __VA_ARGS__);                 \
   else CKREG_WGMMA_TYPED("bf16", __VA_ARGS__)
@@ -101,6 +107,13 @@ struct Wgmma;
     static CKREG_DEVICE void add(float* d, uint64_t rows, uint64_t columns) {                   \
       CKREG_WGMMA_ANY(width, "%" #i0 ", %" #i1 ", 1, 1, 1, %" #i2 ", %" #i3, "l"(columns),      \
                       "l"(rows), "n"(int(kColumnsTransposed)), "n"(int(kRowsTransposed)));      \
+    }                                                                                           \
+    template <class T, bool kRowsTransposed, bool kColumnsTransposed>                           \
+    static CKREG_DEVICE void add(int32_t* d, uint64_t rows, uint64_t columns) {                 \
+      static_assert(!kRowsTransposed && !kColumnsTransposed);                                   \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.s32.s8.s8"                   \
+                   " {" CKREG_SUMS_##width "}, %" #i0 ", %" #i1 ", 1;"                          \
+                   : CKREG_BIND_##width("+r") : "l"(columns), "l"(rows));                       \
     }                                                                                           \
     template <class T, bool kRowsTransposed>                                                    \
     static CKREG_DEVICE void add(float* d, uint64_t rows, const uint32_t (&columns)[4]) {       \
@@ -130,7 +143,7 @@ CKREG_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // Starts one step of K for each block of 64 columns, as one committed group.
 template <class T, int kWidth, bool kATransposed, bool kBTransposed, int kSlices = 4, int kBlocks,
           int kSize>
-CKREG_DEVICE void start_step(float (&sums)[kBlocks][kSize], uint32_t a, uint32_t b) {
+CKREG_DEVICE void start_step(Accumulator<T> (&sums)[kBlocks][kSize], uint32_t a, uint32_t b) {
   wgmma_begin();
 #pragma unroll
   for (int slice = 0; slice < kSlices; ++slice)
