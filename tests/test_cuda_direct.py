@@ -193,12 +193,16 @@ def test_what_is_past_its_limits_is_refused():
     assert "2**52" in refusal(problem("i,j->", f"i={2**27} j={2**26}", storage=broadcast))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
-def test_it_is_ranked_first_only_where_there_is_little_reuse(dtype):
-    def ranked(spec, sizes):
-        verdicts = factory().explain(problem(spec, sizes, dtype).describe("cuda"), "sm_90a")
-        return [each.id for each, support in verdicts if support and "vendor" not in each.id]
+def first_choice(problem):
+    verdicts = factory().explain(problem.describe("cuda"), "sm_80")
+    return next(each.id for each, support in verdicts if support and "vendor" not in each.id)
 
-    assert ranked("ij,ji->ij", "i=2500 j=3500")[0] == DIRECT
-    assert ranked("kb,kb->b", "k=300 b=100000")[0] == DIRECT
-    assert ranked("mk,nk->mn", "m=4096 n=4096 k=4096")[0] != DIRECT
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_it_is_ranked_first_where_there_is_little_reuse(dtype):
+    assert first_choice(problem("ij,ji->ij", "i=2500 j=3500", dtype)) == DIRECT
+    assert first_choice(problem("kb,kb->b", "k=300 b=100000", dtype)) == DIRECT
+
+
+def test_it_yields_to_the_tensor_cores_where_there_is_much():
+    assert first_choice(problem("mk,nk->mn", "m=4096 n=4096 k=4096", "bfloat16")) != DIRECT

@@ -24,6 +24,7 @@ class _Work(NamedTuple):
     crowding: float
     ragged: bool  # whether the result's rows start within sectors
     results: int
+    finishes: float  # elements that are handled one by one, times the steps and Ds of each
     loads: float  # from shared memory, into registers or fragments
     split: bool
 
@@ -33,10 +34,10 @@ def seconds(gemm: Gemm, multiprocessors: int) -> float:
     shortened = work.crowding**c.crowding_power
     moving = work.read * (1 + c.crowded_read * shortened) + c.run * work.runs
     moving += work.written * (c.write + (c.crowded_write + c.ragged * work.ragged) * shortened)
-    finishing = c.step * (len(gemm.epilogue) + len(gemm.dtypes) - 2) if gemm.epilogue else 0
     working = (
         c.byte * (work.read + work.written)
-        + (c.result + finishing) * work.results
+        + c.result * work.results
+        + c.step * work.finishes
         + getattr(c, f"load_{work.size}") * work.loads * (1 + c.crowded_load * shortened)
     )
     times = moving / c.bytes_per_second, working / multiprocessors
@@ -77,9 +78,18 @@ def _work(gemm: Gemm) -> _Work:
         crowding=(2 * (held[0] + held[1]) + held[-1]) / _BLOCK,
         ragged=_is_ragged(e, walks[-1]),
         results=results,
+        finishes=_finishes(gemm, results, walks),
         loads=results * depth * (1 / min(max(m, n), wide) + 1 / min(m, n, narrow)),
         split=results < 2**16 and depth > 2**11,
     )
+
+
+def _finishes(gemm: Gemm, results: int, walks: list["_Walk"]) -> float:
+    a, b, *ds, e = gemm.dtypes
+    copied = e in (a, b) or (e == "float32" and a != "float64")
+    if copied and [step.op for step in gemm.epilogue] in ([], ["add"], ["bilinear"]):
+        return 2 * walks[2].moved / walks[2].size if ds else 0  # only the D's own elements
+    return results * (1 + len(gemm.epilogue) + len(ds))
 
 
 class _Walk(NamedTuple):
