@@ -11,6 +11,7 @@ import torch
 
 import ckreg
 from benchmarks import cases, timing, workloads
+from ckreg.cores import TritonParams
 
 _WORKLOADS = (
     *("staircase", "many_small", "few_large"),
@@ -24,7 +25,7 @@ def configurations(factory: ckreg.Factory, kind: str) -> dict[str, ckreg.Instanc
     moved = {}
     for instance in factory.instances():
         family = instance.implementation
-        if instance.target.name.startswith("gfx") and family.operation.kind == kind:
+        if isinstance(instance.params, TritonParams) and family.operation.kind == kind:
             here = type(family)(ckreg.Target.named("sm_80"), instance.params)
             moved[instance.id.rpartition("/")[2]] = ckreg.Instance(instance.id, here)
     return moved

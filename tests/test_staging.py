@@ -30,7 +30,7 @@ def stages(problem, target):
 
 def interpret(recipe, memory):
     """Runs Gemms with NumPy. Each tensor is the middle of a float64 array of `memory`."""
-    for gemm, group in ((gemm, g) for gemm in recipe for g in range(len(gemm.extents))):
+    for gemm, group in ((each, g) for each in recipe for g in range(len(each.extents))):
         shape, depth = gemm.extents[group].tolist(), gemm.modes(K).start
         a, b, e = (
             as_strided(

@@ -39,8 +39,11 @@ class _Draw:
             *(self.matrices, self.matrices, self.projection, self.attention, self.long_k),
             *(self.modes, self.modes, self.tensor_times_matrix),
             *(self.tiny_batches, self.matrix_vector, self.dots, self.no_sum),
+            *[self.anything] * 16,
         ]
         kind = self.random.choice(kinds)
+        if kind == self.anything:
+            return kind.__name__, kind()
         wanted = self.spread(*_SECONDS[self.device])
         misses = []
         for _ in range(_TRIES):
@@ -184,6 +187,22 @@ class _Draw:
             i: self.size(8, 160 if len(axis) > 1 else 1024) for axis in (m, n, k) for i in axis
         }
         return self.einsum(f"{a},{b}->{e}", **sizes)
+
+    def anything(self) -> Fields:
+        """As the search for cliffs draws them, from seeds that it never uses."""
+        from benchmarks import cliffs, plain  # they need torch, as only `measure` does
+
+        drawn = cliffs.draw(self.device, -1, self.random.getrandbits(32))
+        if isinstance(drawn, plain.Experts):
+            sizes = {"m": drawn.rows, "n": drawn.n, "k": drawn.k, "layout": "RCR"}
+            return {"operation": "grouped_gemm_fixed_nk", "dtype": drawn.dtype, **sizes}
+        storage = {
+            name: {"order": order or None, "pad": margin, "offset": margin, "step": step}
+            for name, (order, margin, step) in zip("ab", drawn.views, strict=True)
+            if order or margin or step > 1
+        }
+        fields = {"spec": drawn.spec, "sizes": drawn.sizes, "storage": storage}
+        return {"operation": "contraction", "dtype": drawn.dtype, **fields}
 
     def tensor_times_matrix(self) -> Fields:
         a, e = ("".join(self.random.sample(term, 4)) for term in ("abck", "abcn"))

@@ -68,13 +68,22 @@ def _past_the_largest(values: NDArray[Any], low: NDArray[Any], high: NDArray[Any
     return within | ((open_below | open_above) & np.isnan(values))
 
 
+def _rounded(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Once. Some releases of ml_dtypes go through float32, so that step rounds to odd here."""
+    if dtype not in ("float16", "float32", "float64"):
+        near = values.astype(np.float32)
+        bits = near.view(np.uint32) - (abs(near) > abs(values)) | (near != values)
+        values = np.asarray(bits, np.uint32).view(np.float32)
+    return values.astype(NUMPY[dtype])
+
+
 def _range(reference: NDArray[Any], bound: Any, dtype: str) -> tuple[NDArray[Any], NDArray[Any]]:
     if is_integer(dtype):
         return reference, reference
     compared = np.float64 if dtype == "float64" else np.float32  # NumPy compares others slowly
     with np.errstate(over="ignore", invalid="ignore"):
         low, high = (
-            np.asarray(edge).astype(NUMPY[dtype]).astype(compared, copy=False)
+            _rounded(np.asarray(edge), dtype).astype(compared, copy=False)
             for edge in (reference - bound, reference + bound)
         )
     return low, high

@@ -79,6 +79,17 @@ instances:
     params: {core: gather, tile_m: 32, tile_n: 256, stages: 1, blocks: 3, dtypes: half}
     run_on_hardware: true
   - family: wmma_contraction
+    target: sm_90a
+    name: "v3-dmma-128x128"
+    params: {core: dmma, stages: 4}
+    run_on_hardware: true
+  - family: wmma_contraction
+    target: sm_90a
+    name: "v3-s8-{consumers}-{tile_m}x{tile_n}x128-c{cluster}"
+    params: {core: tma_s8, tile_m: 256, tile_n: 128, stages: 4, consumers: share,
+             cluster: 2, blocks: 1, b_type: same}
+    run_on_hardware: true
+  - family: wmma_contraction
     target: sm_80
     name: "v3-gather-{tile_m}x{tile_n}"
     params: {core: gather, tile_m: 64, tile_n: 64, stages: 3, blocks: 3, dtypes: all}

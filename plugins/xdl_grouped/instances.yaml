@@ -64,6 +64,17 @@ instances:
     params: {core: gather, tile_m: 128, tile_n: 128, stages: 3, blocks: 2, dtypes: half}
     run_on_hardware: true
   - family: xdl_grouped
+    target: sm_90a
+    name: "dmma-128x128"
+    params: {core: dmma, stages: 4}
+    run_on_hardware: true
+  - family: xdl_grouped
+    target: sm_90a
+    name: "s8-{consumers}-{tile_m}x{tile_n}x128-c{cluster}"
+    params: {core: tma_s8, tile_m: 192, tile_n: 128, stages: 4, consumers: alternate,
+             cluster: 2, blocks: 1, b_type: same}
+    run_on_hardware: true
+  - family: xdl_grouped
     target: sm_80
     name: "gather-{tile_m}x{tile_n}"
     params: {core: gather, tile_m: 128, tile_n: 128, stages: 3, blocks: 2, dtypes: half}
