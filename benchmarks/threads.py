@@ -6,13 +6,15 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
 import ckreg
 from benchmarks.timing import Launch, wait_until_idle
+
+_Setting = Callable[[], contextlib.AbstractContextManager[None]]
 
 _SIDES = 256, 640
 _TURN = 0.12  # seconds, which span many of the scheduler's slices
@@ -26,7 +28,7 @@ def main() -> None:
     for side in _SIDES:
         products = _products(side)
         numpy_before, torch_before, own_before = _products(256)
-        settings = {
+        settings: dict[str, tuple[_Setting, Launch | None]] = {
             "alone": (contextlib.nullcontext, None),
             f"{8 * cores} threads": (functools.partial(_threads, 8 * cores), None),
             "beside a busy process": (functools.partial(_busy, 1), None),

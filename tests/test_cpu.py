@@ -14,9 +14,9 @@ from support import (
     bfloat16,
     factory,
     for_each_instance,
+    own_factory,
     poisoned,
     run_alone,
-    supporting,
     whole,
     wide,
 )
@@ -259,7 +259,7 @@ def test_the_number_of_threads_changes_no_bit(dtype):
 
     with ThreadPoolExecutor(1) as pool:  # the setting belongs to the thread that makes it
         for argument in threaded_problems(dtype):
-            for instance in supporting(argument):
+            for instance in own_factory().resolve(argument):
                 assert len(pool.submit(set, results(instance, argument)).result()) == 1, instance.id
 
 
@@ -268,7 +268,7 @@ LAUNCHES = """
 import ctypes, os, signal, time
 a = whole((300, 300), np.float32)
 argument = ckreg.Contraction("mk,kn", a, a)
-own = next(each for each in supporting(argument) if "/v" in each.id)
+own = next(each for each in own_factory().resolve(argument) if "/v" in each.id)
 before = set(os.listdir("/proc/self/task"))
 for _ in range(3):
     expected = own.launch(argument)
@@ -304,7 +304,7 @@ os._exit(not np.array_equal(own.launch(argument), expected))
 
 def test_many_threads_launch_at_once():
     def launches(_):
-        return [bits(factory().plan(each)()) for each in threaded_problems("float32") * 3]
+        return [bits(own_factory().plan(each)()) for each in threaded_problems("float32") * 3]
 
     alone = launches(None)
     with ThreadPoolExecutor(6) as pool:
@@ -313,7 +313,7 @@ def test_many_threads_launch_at_once():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_and_its_parent_both_go_on():
-    plans = [factory().plan(each) for each in threaded_problems("float32")]
+    plans = [own_factory().plan(each) for each in threaded_problems("float32")]
     before = [bits(plan()) for plan in plans]
 
     def run_again():

@@ -165,6 +165,15 @@ Partition partition(const MergedProblem& problem, const Slice& slice, const Tile
   cut.splits = split_count(problem, slice, shape);
   const bool joins_batches =
       cut.method == Method::packed && shape.depth && cut.splits == 1 && shape.blocks == 1;
+  // Sizing the tiles of a small product would take a tenth as long as computing it.
+  if (joins_batches && batches == 1 && demand.pieces == 1 && shape.depth <= 128 &&
+      shape.columns <= 128) {
+    cut.depth_step = shape.depth;
+    cut.tile_rows = shape.rows;
+    cut.tile_columns = shape.columns;
+    cut.tile_batches = cut.row_tiles = cut.column_tiles = cut.tiles = 1;
+    return cut;
+  }
   const int64_t across = joins_batches ? batches_across(problem, slice, shape) : 0;
   cut.across_batches = across;
   cut.tile_batches = std::max<int64_t>(across, 1);

@@ -151,7 +151,12 @@ CKREG_INLINE void store_run(Storage<kType>* base, int64_t stride, int64_t length
   const auto load_some = [](const T* sums, int lanes) __attribute__((always_inline)) {
     return load_widened<T, kOwnType<T>>(own_storage(sums), lanes);
   };
-  if (stride == 1 && length < kLanes<T>) {
+  if (stride == 1 && length < kLanes<T> && kType == kOwnType<T>) {
+    // Two plain stores that overlap are quicker than a masked one.
+    for (int64_t line = 0; line < count; ++line, from += pitch)
+      copy_few<sizeof(Vec<T>) / 2>(reinterpret_cast<char*>(base + offsets[line]),
+                                   reinterpret_cast<const char*>(from), length * sizeof(T));
+  } else if (stride == 1 && length < kLanes<T>) {
     for (int64_t line = 0; line < count; ++line, from += pitch)
       store_narrowed<T, kType>(base + offsets[line], load_some(from, length), length);
   } else if (stride == 1) {

@@ -35,7 +35,9 @@ class PackedTile {
     constexpr int64_t kMostAhead = 128 << 10;  // bytes, in a stage that leaves room for two more
     if (tile_.columns.size() * tile_.depth_step * int64_t(sizeof(T)) > kMostAhead)
       lookahead = lesser(lookahead, 1);
-    prefetching_ = lookahead;
+    constexpr int64_t kFewestSteps = 768;  // in a tile that repays listing its requests
+    const int64_t steps = tile_.rows.size() * panel_count_ * tile_.depth.size() / kMaxStripRows;
+    prefetching_ = lookahead && tile_.batches * steps >= kFewestSteps;
     const Tile whole = tile_;
     Stage stage{&whole, whole.batch, whole.k_tile(0)}, requested = stage;
     int lead = 0;
@@ -54,6 +56,8 @@ class PackedTile {
   }
 
  private:
+  static constexpr int64_t kSumBytes = 16 << 10;  // that wait in the L1 cache for the epilogue
+
   struct Stage {
     const Tile* tile;  // null after the last that is known
     int64_t batch;
@@ -90,7 +94,7 @@ class PackedTile {
 
   // Enough to repay setting a band up, and few enough for it and its sums to stay in the cache.
   int64_t band_rows() const {
-    constexpr int64_t kSteps = 1024, kSumBytes = 16 << 10;
+    constexpr int64_t kSteps = 1024;
     if (tile_.rows.size() <= kernels_.rows) return kernels_.rows;
     int64_t unit = kernels_.rows;
     if (left_.is_across())
@@ -127,6 +131,11 @@ class PackedTile {
     const Matrix left = stage.matrix(stage.tile->left);
     const bool to_e = direct_ && stage.finishes();
     T* const e = to_e ? reinterpret_cast<T*>(stage.e().base) : nullptr;
+    const bool to_epilogue = stage.finishes() && !to_e && !tile_.split_sums;
+    // The sums of a wide band would leave the L1 cache, so its strips use one place in turn.
+    const bool by_strips = to_epilogue && stage.starts() && !tile_.across_batches &&
+                           !stores_transposed<T>(e_) &&
+                           band_rows_ * tile_.pitch() * int64_t(sizeof(T)) > kSumBytes;
     aim_columns(to_e);
     for (Range band = band_at(tile_.rows.begin), next; band.size(); band = next) {
       next = band_at(band.end);
@@ -143,11 +152,12 @@ class PackedTile {
         micro.left_rows = left_.offsets + row;
         if constexpr (kSame<T, Wrapping>) micro.starts = left_.starts + row % kBandRows;
         micro.earlier = stage.starts() ? nullptr : sums + row * micro.earlier_pitch;
-        micro.to = to_e ? e : sums + row * micro.earlier_pitch;
+        micro.to = to_e ? e : by_strips ? sums : sums + row * micro.earlier_pitch;
         micro.to_rows = to_e ? e_rows_ + row : sum_rows_;
         multiply_strip(rows, panels.panel_stride, to_e, exact, micro);
+        if (by_strips) finish_rows(tile_, band.from(band.begin + row, rows), sums, scratch_);
       }
-      if (!stage.finishes() || to_e || tile_.split_sums) continue;
+      if (!to_epilogue || by_strips) continue;
       if (tile_.across_batches)
         apply_epilogue(tile_, band, sums, scratch_);
       else

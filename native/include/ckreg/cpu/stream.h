@@ -42,6 +42,12 @@ struct Ahead {
   int64_t apart;  // of the kDotColumns streams that take the requests in turn, or zero for one
 };
 
+// Whether so many rows leave memory the limit, and not the converting of the right operand.
+CKREG_INLINE constexpr bool waits_for_memory(int64_t rows, int element_bytes) {
+  return element_bytes >= 4 ||
+         (rows <= (kDotRows + 1) / 2 && element_bytes * CKREG_VECTOR_BYTES >= 64);
+}
+
 // kRows by kDotColumns dot products. With kKeep, the converted right lines are left in `kept`.
 template <class T, bool kExact, DType kType, int kRows, bool kKeep>
 void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
@@ -78,16 +84,17 @@ void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
   };
 
   constexpr int kRequests = ceil_div(kDotColumns * Loaded::kElements * size_of(kType), kCacheLine);
-  const int64_t request_step = (ahead.step * kRows * Loaded::kElements >> 16) / kRequests + 1;
+  const int64_t advance = (ahead.step * kRows * Loaded::kElements >> 16) + 1;
+  const uintptr_t apart = ahead.apart, between = apart ? apart : advance / kRequests;
   uintptr_t address = ahead.address, stream = 0;
-  const uintptr_t apart = ahead.apart;
   int64_t k = 0;
-  for (; k + Loaded::kElements <= depth; k += Loaded::kElements) {
+  for (; k + Loaded::kElements <= depth; k += Loaded::kElements, address += advance) {
     CKREG_UNROLL
-    for (int i = 0; i < kRequests; ++i, address += request_step) {
-      prefetch(address + stream);
-      stream = stream == (kDotColumns - 1) * apart ? 0 : stream + apart;
-    }
+    for (int i = 0; i < kRequests; ++i) prefetch(address + stream + i * between);
+    if constexpr (kRequests == 2)
+      stream ^= 2 * apart;
+    else if constexpr (kRequests == 1 && waits_for_memory(kRows, size_of(kType)))
+      stream = stream == 3 * apart ? 0 : stream + apart;
     step(k, Loaded::kElements);
   }
   if (k < depth) step(k, depth % Loaded::kElements);
@@ -155,8 +162,11 @@ void stream_dot_products(const Tile& tile, Range depth, Pass<T> pass, const Scra
   // gives most to a few long streams, so a group then has one line from each quarter of the tile.
   const int64_t line_bytes = right.rows.stride[0] * element, bytes = depth.size() * element;
   const int64_t groups = ceil_div(tile.columns.size(), kDotColumns);
-  const bool dense = line_bytes > 0 && line_bytes <= 2 * bytes;
-  const bool spread = dense && in_place && right.rows.rank == 1 && depth.size() >= 8 * kLanes<T>;
+  const bool close = line_bytes > 0 && line_bytes <= 2 * bytes;
+  const bool spread = close && in_place && right.rows.rank == 1 && depth.size() >= 8 * kLanes<T> &&
+                      waits_for_memory(rows, element);
+  const bool followed = rows <= kDotRows && element > 1 && hardware_follows(line_bytes);
+  const bool dense = spread || (close && !followed);
   const int64_t line_step = spread ? groups : 1, group_step = spread ? 1 : kDotColumns;
   const int64_t ahead_step = dense ? (group_step * line_bytes << 16) / (rows * depth.size()) : 0;
   // The first of several passes reads a chunk faster than it is requested.

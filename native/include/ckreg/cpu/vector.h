@@ -115,10 +115,13 @@ CKREG_INLINE V load_first(const void* from, int bytes) {
 
 inline constexpr bool kMaskedStores = CKREG_VECTOR_BYTES == 64;
 
-// Writes only the first `bytes`, which are fewer than a V holds.
+// Writes only the first `bytes`, which are whole lanes and fewer than a V holds.
 template <class V>
 CKREG_INLINE void store_first(void* to, V v, int bytes) {
 #if CKREG_VECTOR_BYTES == 64
+  // A mask of bytes takes nearly twice as long.
+  if constexpr (sizeof(V) == 64 && sizeof(v[0]) >= 4)
+    return _mm512_mask_storeu_epi32(to, (1u << unsigned(bytes) / 4) - 1, bits_as<__m512i>(v));
   if constexpr (sizeof(V) == 64)
     return _mm512_mask_storeu_epi8(to, (uint64_t(1) << bytes) - 1, bits_as<__m512i>(v));
 #endif
