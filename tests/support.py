@@ -1,6 +1,7 @@
 """Runs a problem on every installed instance that accepts it."""
 
 import functools
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -114,10 +115,12 @@ def captured(torch, launch):
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):  # torch.cuda.graph would also collect garbage, which is slow
+        gc.disable()  # freeing an earlier test's context or graph would spoil the capture
         graph.capture_begin()
         try:
             result = only(launch())
         finally:
+            gc.enable()
             graph.capture_end()
     return graph, result
 

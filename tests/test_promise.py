@@ -28,7 +28,7 @@ def instances_of(schema, device):
 def reaching(instances, schema, device):
     """Samples that are not empty, of which each instance accepts at least two."""
     waiting, problems = collections.Counter(instances * 2), []
-    for problem in itertools.islice(samples(schema, 0), 400):
+    for problem in itertools.islice(samples(schema, 0), 2000):
         described = problem.describe(device)
         if described.flops and (
             takers := [i for i in waiting if i.is_supported_argument(described)]
