@@ -253,7 +253,7 @@ class Costs:
 
         loading = 0.0
         if right.outer.length < math.inf or strips > 4 or not self._in_place:
-            loading += vectors * self._loading(right, columns, right.outer)
+            loading += c.pack_b * vectors * self._loading(right, columns, right.outer)
         if left.inner.length < math.inf or not self._in_place:
             copied = left.inner if left.inner.first else left.outer
             across = self._in_place and panels <= 2 and left.outer.first
