@@ -116,7 +116,7 @@ def contract(
     k_batch: int = 1,
     instance: str | None = None,
 ) -> Any:
-    """epilogue(numpy.einsum(spec, a, b), *ds), with no transposed copies."""
+    """epilogue(numpy.einsum(spec, a, b), *ds)."""
 
     def describe() -> Argument:
         return Contraction(
