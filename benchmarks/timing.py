@@ -29,10 +29,11 @@ def medians(contestants: Mapping[str, Launch], device: str, rounds: int = 0) -> 
 
 
 def instance_medians(plans: Mapping[str, Launch], device: str, rounds: int) -> dict[str, float]:
-    """As `medians`, for plans that share one pool of threads, and so need no pause between them."""
+    """As `medians`, for plans that share one pool of threads, and so need no pause between them.
+    A turn's first run is not timed, since it wakes the threads and fills the caches."""
     if device != "cpu":
         return medians(plans, device, rounds)
-    turns = [[median_seconds(plan, device, 0, 1) for plan in plans.values()] for _ in range(rounds)]
+    turns = [[median_seconds(plan, device, 1, 1) for plan in plans.values()] for _ in range(rounds)]
     return dict(zip(plans, map(statistics.median, zip(*turns, strict=True)), strict=True))
 
 

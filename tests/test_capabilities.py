@@ -48,18 +48,27 @@ def cores():
 
 def in_each_place(a, b, dtype=None, step=None):
     """Problems that would be plain but for one dtype or step."""
+    e = result_of(a)
     if dtype:
-        yield lowered((dtype, dtype, a))
-        yield lowered((a, dtype, a))
+        yield lowered((dtype, dtype, e))
+        yield lowered((a, dtype, e))
         yield lowered((a, b, dtype))
-        yield lowered((a, b, dtype, a), (ADD,))
+        yield lowered((a, b, dtype, e), (ADD,))
     if step:
-        yield lowered((a, b, a), (step,))
-        yield lowered((a, b, a), (step, Step("relu")))
-        yield lowered((a, b, a), (step,), gate="halves")
+        yield lowered((a, b, e), (step,))
+        yield lowered((a, b, e), (step, Step("relu")))
+        yield lowered((a, b, e), (step,), gate="halves")
+
+
+def result_of(a):
+    return "float32" if a == "int8" else a
 
 
 def plain_pair(core):
+    if core.__struct_config__.tag == "tma_s8":
+        return "int8", "int8"
+    if core.__struct_config__.tag == "dmma":
+        return "float32", "float32"
     return "bfloat16", "int8" if getattr(core, "b_type", None) == "int8" else "bfloat16"
 
 
@@ -80,11 +89,12 @@ def test_every_core_names_what_it_does_not_list(cores, name, change):
 def test_every_core_refuses_an_unlisted_member_combination_or_gate(cores):
     for core in cores:
         a, b = plain_pair(core)
+        e = result_of(a)
         for gemm, words in [
-            (lowered((a, "int64", b, a), a_steps=(ADD,)), ("a must be one", "member of a")),
-            (lowered((a, b, "int64", a), b_steps=(MULTIPLY,)), ("b must be one", "member of b")),
-            (lowered((a, b, a, a), b_steps=(SOFTSIGN,)), ("b must be one", "it is softsign")),
-            (lowered((a, b, a), (Step("relu"),), gate="thirds"), ("it is thirds",)),
+            (lowered((a, "int64", b, e), a_steps=(ADD,)), ("a must be one", "member of a")),
+            (lowered((a, b, "int64", e), b_steps=(MULTIPLY,)), ("b must be one", "member of b")),
+            (lowered((a, b, a, e), b_steps=(SOFTSIGN,)), ("b must be one", "it is softsign")),
+            (lowered((a, b, e), gate="thirds"), ("it is thirds",)),
         ]:
             assert any(each in core.refusal(gemm) for each in words), core
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -34,8 +35,10 @@ def test_list_and_its_filters(cli, report):
     hopper = report("list", "--family", "XDL_grouped", "--target", "SM_90a")
     assert [each["id"] for each in hopper] == [i for i in ids if "xdl_grouped/sm_90a/" in i]
     filtered = ("list", "--family", "xdl_grouped", "--target", "sm_90a", "--dtype")
-    assert report(*filtered, "bf16") == hopper
-    assert not report(*filtered, "float64")
+    wide = [each for each in hopper if each["id"].endswith(("dmma-128x128", "staged"))]
+    narrow = [each for each in hopper if not re.search("/(dmma|s8)-", each["id"])]
+    assert report(*filtered, "bf16") == narrow
+    assert report(*filtered, "float64") == wide != []
 
 
 @pytest.mark.parametrize("family", KINDS)
@@ -55,9 +58,10 @@ def test_resolve_explains_a_target_that_need_not_be_present(cli, write):
     status, out, _ = cli("resolve", halves, "--target", "sm_90a", "--explain")
     assert status == 0
     assert "Refused: a[0] must have strides that are positive multiples of 16 bytes" in out
-    status, _, err = cli("resolve", write(SMALL.replace("32", "64")), "--target", "sm_90a")
+    doubles = write(SMALL.replace("32", "64"))
+    status, _, err = cli("resolve", doubles, "--target", "cpu-avx512bf16")
     assert status == 1
-    assert "no instance supports this grouped_gemm on sm_90a" in err
+    assert "no instance supports this grouped_gemm on cpu-avx512bf16" in err
     assert "it is float64" in err
 
 

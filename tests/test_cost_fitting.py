@@ -49,7 +49,8 @@ def test_a_fit_recovers_changed_constants(monkeypatch, device, factors):
     monkeypatch.setattr(fit, "_PRIOR", 0.02)
     rows = models.rows_of(unmeasured(device, 40))
     truth = models.Models(rows)
-    wanted = np.log([factors.get(name, 1) for _, name in truth.keys])
+    own = str((cpu_cost if device == "cpu" else cuda_cost)._CONSTANTS.path)
+    wanted = np.log([factors.get(name, 1) if path == own else 1 for path, name in truth.keys])
     before, times = truth.logs(0 * wanted), truth.logs(wanted)
     model = models.Models([r._replace(seconds=t) for r, t in zip(rows, np.exp(times), strict=True)])
     shift = fit.fitted(model)
@@ -99,8 +100,9 @@ def test_measuring_outlives_a_failing_instance(monkeypatch, capsys, device):
     problem = factory.read(ROOT / "examples/experts_add_scale.yaml")
     broken, *others = factory.resolve(problem.bind(device))
     monkeypatch.setattr(broken.implementation, "prepare", mock.Mock(side_effect=OSError("no")))
+    ids = [each.id for each in factory.instances()]
     monkeypatch.setattr(stopwatch.timing, "wait_until_idle", lambda: None)
-    assert set(stopwatch.seconds(factory, problem, device)) == {each.id for each in others}
+    assert set(stopwatch.seconds(factory, problem, device, ids)) == {each.id for each in others}
     assert f"{broken.id} failed: no" in capsys.readouterr().err
 
 

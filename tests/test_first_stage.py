@@ -25,10 +25,12 @@ def test_the_kind_and_the_target_alone():
 
 def test_dtypes_layouts_and_steps_rule_instances_out():
     hopper = {"operation": "grouped_gemm", "target": "sm_90a"}
-    every = names(**hopper)
+    wide, integer = {"dmma-128x128"}, {"s8-alternate-192x128x128-c2"}
+    every = names(**hopper) - wide - integer
     assert names(**hopper, dtype="float16", layout="RCR", epilogue=["add"]) == every
-    assert names(**hopper, epilogue=["gelu"]) == every - {"small-128x64x64"} != every
-    assert names(**hopper, dtype=np.float32) == set()
+    assert names(**hopper, epilogue=["gelu"]) - wide == every - {"small-128x64x64"} != every
+    assert names(**hopper, dtype=np.float32) == wide
+    assert names(**hopper, dtype="int8") == integer | {"staged"}
     assert names(**hopper, dtype={"a": "BF16", "b": "int8"}) == {"gather-128x128"}
     experts = {"operation": "grouped_gemm_fixed_nk", "target": "sm_90a"}
     assert names(**experts, layout="CRR", ragged="m") == {"gather-128x128"}
@@ -94,7 +96,11 @@ def test_a_description_without_sizes(cli, write):
         ("resolve", "dtype: f16\nm: 4\nn: 4", "missing field k"),
         ("resolve", "dtype: f16\nlayuot: RCR", "line 3"),
         ("resolve", "dtype: f16\nlayout: RC", "line 3"),
-        ("resolve --target sm_90a", "dtype: f64", "no instance computes such a grouped_gemm"),
+        (
+            "resolve --target cpu-avx512bf16",
+            "dtype: f64",
+            "no instance computes such a grouped_gemm",
+        ),
         ("run", "dtype: f16", "missing field m"),
     ],
 )

@@ -46,6 +46,7 @@ def _options(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--only", type=re.compile, default="", metavar="REGEX", help="of a kind or an operation"
     )
+    parser.add_argument("--instances", type=re.compile, default="", metavar="REGEX", help="of ids")
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not installed_card("cuda"):
         parser.error("this host has no GPU")
@@ -56,7 +57,8 @@ def _work(options: argparse.Namespace, deadline: float, begun: Any, written: Any
     from benchmarks.costs import stopwatch  # torch takes seconds to import
 
     factory, device = ckreg.Factory(), options.device
-    ids = tuple(each.id for each in factory.instances() if each.runs_here(device))
+    here = (each.id for each in factory.instances() if each.runs_here(device))
+    ids = tuple(filter(options.instances.search, here))
     machine = records.Machine(device, device_model(device), installed_card(device), ids)
     options.file.parent.mkdir(parents=True, exist_ok=True)
     records.append(options.file, machine)
@@ -66,7 +68,7 @@ def _work(options: argparse.Namespace, deadline: float, begun: Any, written: Any
         if not any(map(options.only.search, (kind, description["operation"]))):
             continue
         record = records.Record(kind, description, {})
-        times = stopwatch.seconds(factory, record.problem(factory.registry), device)
+        times = stopwatch.seconds(factory, record.problem(factory.registry), device, ids)
         record.microseconds = {ids.index(id): float(f"{t * 1e6:.4g}") for id, t in times.items()}
         if times:
             records.append(options.file, record)

@@ -153,6 +153,9 @@ def _pretending(machine: Machine) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(_family, "_estimates", _Forgetful()))
         stack.callback(host_targets.cache_clear)
+        for name, module in list(sys.modules.items()):
+            if name.endswith("ckreg_vendor._family"):  # or the fit would cancel its handicap
+                stack.enter_context(mock.patch.dict(module.HANDICAP, cpu=(1, 0), cuda=(1, 0)))
         for name, answer in answers.items():
             real = getattr(_cards, name)
             for module in list(sys.modules.values()):

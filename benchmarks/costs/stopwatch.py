@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 import time
+from collections.abc import Container
 
 import torch
 
@@ -15,12 +16,14 @@ from ckreg.memory import _workspace
 
 _LONG = {"cpu": 0.03, "cuda": 0.005}  # seconds, from which a plain run is precise enough
 _HOPELESS = 10  # times the best so far, or times a long run
-_ROUNDS = {"cpu": 15, "cuda": 7}
+_ROUNDS = {"cpu": 7, "cuda": 7}
 _DISTINCT_VALUES = 262_147  # a prime, so that their repetition lines up with no stride
 _MOST_RESERVED = 2**33  # bytes
 
 
-def seconds(factory: ckreg.Factory, problem: ckreg.Problem, device: str) -> dict[str, float]:
+def seconds(
+    factory: ckreg.Factory, problem: ckreg.Problem, device: str, ids: Container[str]
+) -> dict[str, float]:
     """By id. An instance that fails is reported and left out."""
     _workspace._captured.clear()  # the last problem's graphs have gone
     if device != "cpu" and torch.cuda.memory_reserved() > _MOST_RESERVED:
@@ -28,7 +31,7 @@ def seconds(factory: ckreg.Factory, problem: ckreg.Problem, device: str) -> dict
     argument, long = problem.build(_Operands(problem.storage, device)), _LONG[device]
     times: dict[str, float] = {}
     families: dict[str, dict[str, timing.Launch]] = {}
-    for instance in factory.resolve(argument):
+    for instance in (each for each in factory.resolve(argument) if each.id in ids):
         best = max(min(times.values(), default=long), long / _HOPELESS)
         if expected_seconds(instance, argument)[0] > _HOPELESS * min(best, long):
             continue

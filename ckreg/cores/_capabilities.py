@@ -129,8 +129,8 @@ def _epilogue_refusal(core: Capabilities, steps: Sequence[str]) -> str | None:
     for place, step in enumerate(steps, start=1):
         if step not in core.epilogue and (step not in core.last_step or place < len(steps)):
             return (
-                f"an activation must be {_either(core.last_step)}, and be the epilogue's last "
-                f"step; step {place} of {len(steps)} is {step}"
+                f"step {place} of {len(steps)} is {step}; an activation must be "
+                f"{_either(core.last_step)}, and be the epilogue's last step"
             )
     return None
 
@@ -141,5 +141,5 @@ def _unlisted(what: str, names: Sequence[str], listed: Sequence[str]) -> str | N
 
 
 def _either(names: Sequence[str]) -> str:
-    *others, last = names
+    *others, last = names or ["absent"]
     return f"{', '.join(others)} or {last}" if others else last

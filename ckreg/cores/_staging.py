@@ -24,12 +24,25 @@ _LEAST_SIDE = 4  # a copy repays itself only if its elements are used several ti
 # A tile's least side, and the multiply-adds of such tiles that take less than one more launch.
 _SMALL = {"cpu": (8, 2**19), "cuda": (64, 2**26)}
 _ALIGNMENT = 256
+_RELUCTANCE = 1.03  # a near tie goes to the instance that needs no workspace
 _DIRECT = "direct", "loops"  # the cores that sum or copy one tensor, on a GPU and on a CPU
 
 
 class Staged(Params, frozen=True, tag_field="core", tag="staged"):
     """Sums an index of one operand first, and copies what a fast core cannot take in place. On a
     GPU, the row's own kernel is that copy."""
+
+    def refusal(self, gemm: Gemm) -> str | None:
+        """The rules that do not depend on the family's other instances."""
+        if reason := _CAPABILITIES.refusal(gemm):
+            return reason
+        if not gemm.extents.all(axis=1).any():
+            return "staging is for a product that is not empty"
+        if (modes := gemm.extents.shape[1]) > _MOST_MODES:
+            return f"staging takes {_MOST_MODES} indices, and there are {modes} after merging"
+        if not (_sums_first(gemm) or _to_copy(gemm)):
+            return "nothing would gain from being summed first or copied"
+        return None
 
 
 class Core(Protocol):
@@ -56,14 +69,8 @@ class Stager:
         self._cores, self._copy = cores, copy
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if reason := _CAPABILITIES.refusal(gemm):
+        if reason := Staged().refusal(gemm):
             return reason
-        if not gemm.extents.all(axis=1).any():
-            return "staging is for a product that is not empty"
-        if (modes := gemm.extents.shape[1]) > _MOST_MODES:
-            return f"staging takes {_MOST_MODES} indices, and there are {modes} after merging"
-        if not (_sums_first(gemm) or _to_copy(gemm)):
-            return "nothing would gain from being summed first or copied"
         if not any(core._refusal(gemm) is None for core in self._cores()):
             return "staging needs an instance of its family that takes the problem as it is"
         return None
@@ -101,7 +108,8 @@ class Stager:
         cores = [core for core in cores if _name(core) != "gather"] or cores
         times = [(float(core.params.estimate(gemm, core.target)), core) for core in cores]
         seconds, core = min(times, key=lambda pair: pair[0], default=(math.inf, None))
-        return _Stage(gemm, core, seconds * getattr(c, f"kernel_share_{self._device}"))
+        share = getattr(c, f"helper_share_{self._device}") if gemm.b_is_one else _RELUCTANCE
+        return _Stage(gemm, core, seconds * share)
 
     def _copier(self, gemm: Gemm) -> tuple[Any, list[int]]:
         bits = 16

@@ -120,6 +120,7 @@ class Costs:
         self._c = c = _CONSTANTS.on("cpu")
         self._spread = _ROW_SPREAD if gemm.ragged else (1.0,)
         self._turns = not gemm.gate
+        self._contraction = len(gemm.extents) == 1 and not gemm.family_slots
         self._float_lanes = _FLOAT_LANES[target.name]
         self._rate: float = getattr(c, target.name.replace("cpu-", "rate_"))
         self._lanes = self._float_lanes // (2 if gemm.dtypes[0] == "float64" else 1)
@@ -147,6 +148,10 @@ class Costs:
         products = typical.gemms * typical.m * typical.n * typical.k * typical.a.itemsize / 4
         alone = c.alone if products + 3 * typical.all_bytes < _SHARED_WORK else 1
         total = typical.gemms * each / len(self._spread) * alone
+        # These count only where there is next to no arithmetic.
+        total += typical.gemms * c.row * (typical.m + typical.n) * (1 + (typical.k < 16))
+        if self._contraction and min(typical.m, typical.n, typical.k) < 2:
+            total *= c.vector_product if typical.k >= 2 else c.outer_product
         return float(c.launch_seconds + total / c.cycles_per_second)
 
     def streams_well(self, rows: int) -> bool:

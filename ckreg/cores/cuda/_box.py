@@ -26,6 +26,7 @@ _CAPABILITIES = Capabilities(
 _CONSTANTS = Constants(Path(__file__).with_name("box.json"))
 _MOST_MODES = 12
 _TILE_BYTES = 2**16  # about, of A, B and E together
+_MOST_STACKED = 64
 _HELD_SUMS = 8192  # in registers, while K arrives in several chunks
 
 
@@ -33,8 +34,6 @@ class Box(Params, frozen=True, tag_field="core", tag="box"):
     """Moves each tensor in its own order, around a product that is small beside that."""
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if gemm.epilogue:
-            return f"this core has no epilogue, and the first step is {gemm.epilogue[0].op}"
         if reason := _CAPABILITIES.refusal(gemm):
             return reason
         extents = gemm.extents[0].tolist()
@@ -56,8 +55,14 @@ class Box(Params, frozen=True, tag_field="core", tag="box"):
         batches, m, n, k = (int(size[0]) for size in gemm.work)
         size, *_ = sizes = [DTYPES[dtype].size for dtype in gemm.dtypes]
         elements = batches * m * k, batches * n * k, batches * m * n
-        widths, runs, in_batch = zip(*(_innermost(gemm, place) for place in range(3)), strict=True)
-        stacked = min(batches, 32 // size) if in_batch[elements.index(max(elements))] else 1
+        widths, runs, inner = zip(*(_innermost(gemm, place) for place in range(3)), strict=True)
+        # A tile spans a sector of each index of the batch that a sizeable tensor is contiguous along.
+        sizeable = (
+            mode for mode, count in zip(inner, elements, strict=True) if 8 * count > max(elements)
+        )
+        spanned = {mode for mode in sizeable if mode < gemm.ranks[0]}
+        stacked = math.prod(min(int(gemm.extents[0, mode]), 32 // size) for mode in spanned)
+        stacked = min(stacked, _MOST_STACKED)
 
         room, padded_k = _TILE_BYTES / size / stacked, _rounded(k, 16 if size == 2 else 4)
         side = math.sqrt(padded_k**2 + room) - padded_k  # of a square tile with all of K
@@ -75,7 +80,7 @@ class Box(Params, frozen=True, tag_field="core", tag="box"):
             each = (c.narrow_move if widths[place] == 2 else c.move) * sizes[place] / widths[place]
             if place == 2 and widths[2] <= 4 and runs[2] * sizes[2] >= 96:
                 each = c.shifted_move * sizes[2] / 16
-            each += sizes[place] * c.byte + (c.batch_move if in_batch[place] else 0)
+            each += sizes[place] * c.byte + (c.batch_move if inner[place] < gemm.ranks[0] else 0)
             each += (c.stored_run if place == 2 else c.loaded_run) / runs[place]
             cycles += elements[place] * passes[place] * each
         blocks = batches * _rounded(m, 16) * _rounded(n, 16 if size == 2 else 8)
@@ -99,18 +104,18 @@ def _rounded(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
-def _innermost(gemm: Gemm, place: int) -> tuple[int, int, bool]:
-    """The bytes that move at once, the elements of a run, and whether that is along the batch."""
+def _innermost(gemm: Gemm, place: int) -> tuple[int, int, int]:
+    """The bytes that move at once, the elements of a run, and the mode along which it starts."""
     size, extents = DTYPES[gemm.dtypes[place]].size, gemm.extents[0].tolist()
     strides = gemm.strides[0, place].tolist()
     absent = range(len(extents))[gemm.modes((N, M, K)[place])]
     own = sorted((abs(s), mode) for mode, s in enumerate(strides) if s and mode not in absent)
     if not own:
-        return size, 1, False
+        return size, 1, len(extents)
     in_batch, run = own[0][1] < gemm.ranks[0], 1
     bits = 16 | int(gemm.addresses[0, place]) | extents[own[0][1]] * size
     for stride, mode in own:
         run *= extents[mode] if stride == run else 1
         bits |= stride * size if mode != own[0][1] else 0
     vectorised = strides[own[0][1]] == 1 and (place == 2 or not in_batch)
-    return _lowest_bit(bits) if vectorised else size, min(run, 256 // size), in_batch
+    return _lowest_bit(bits) if vectorised else size, min(run, 256 // size), own[0][1]
