@@ -71,6 +71,11 @@ def test_written_constants_reach_only_their_hardware(monkeypatch, tmp_path, opti
     monkeypatch.setattr(cpu_cost, "_CONSTANTS", _constants.Constants(path))
     monkeypatch.setattr(fit, "_ROUNDS", 1)
 
+    def store_in_the_copy(values, model):
+        models.store({key: value for key, value in values.items() if key[0] == str(path)}, model)
+
+    monkeypatch.setattr(fit, "store", store_in_the_copy)
+
     def values(model):
         monkeypatch.setattr(_constants, "device_model", lambda device: model)
         return _constants.Constants(path).on("cpu")
@@ -106,9 +111,13 @@ def test_measuring_outlives_a_failing_instance(monkeypatch, capsys, device):
     assert f"{broken.id} failed: no" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("module", [cpu_cost, cuda_cost], ids=["cpu", "cuda"])
-def test_constants_are_positive_and_explained(module):
-    stored = json.loads(module._CONSTANTS.path.read_bytes())
+@pytest.mark.parametrize(
+    "path",
+    sorted([*ROOT.glob("ckreg/cores/**/*.json"), *ROOT.glob("plugins/*/src/*/*.json")]),
+    ids=lambda path: "/".join(path.parts[-2:]),
+)
+def test_constants_are_positive_and_explained(path):
+    stored = json.loads(path.read_bytes())
     assert all(value > 0 and meaning for value, meaning in stored["defaults"].values())
     for own in stored["fitted"].values():
         assert own.keys() <= stored["defaults"].keys() and min(own.values()) > 0

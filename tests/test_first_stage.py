@@ -31,7 +31,7 @@ def test_dtypes_layouts_and_steps_rule_instances_out():
     assert names(**hopper, epilogue=["gelu"]) - wide == every - {"small-128x64x64"} != every
     assert names(**hopper, dtype=np.float32) == wide
     assert names(**hopper, dtype="int8") == integer | {"staged"}
-    assert names(**hopper, dtype={"a": "BF16", "b": "int8"}) == {"gather-128x128"}
+    assert names(**hopper, dtype={"a": "BF16", "b": "int8"}) == {"gather-128x128", "staged"}
     experts = {"operation": "grouped_gemm_fixed_nk", "target": "sm_90a"}
     assert names(**experts, layout="CRR", ragged="m") == {"gather-128x128"}
 

@@ -56,7 +56,7 @@ class Box(Params, frozen=True, tag_field="core", tag="box"):
         size, *_ = sizes = [DTYPES[dtype].size for dtype in gemm.dtypes]
         elements = batches * m * k, batches * n * k, batches * m * n
         widths, runs, inner = zip(*(_innermost(gemm, place) for place in range(3)), strict=True)
-        # A tile spans a sector of each index of the batch that a sizeable tensor is contiguous along.
+        # A tile spans a sector of each batch index along which a sizeable tensor is contiguous.
         sizeable = (
             mode for mode, count in zip(inner, elements, strict=True) if 8 * count > max(elements)
         )
