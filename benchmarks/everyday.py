@@ -2,6 +2,7 @@
 contraction benchmark of Springer and Bientinesi."""
 
 import re
+from collections.abc import Sequence
 
 from benchmarks import plain
 from benchmarks.workloads import routed
@@ -39,13 +40,18 @@ _CONTRACTIONS = {
 _FLOATS = {"cuda": ("bfloat16", "float32", "float64"), "cpu": ("float32", "float64")}
 
 
-def workloads(device: str) -> list[plain.Workload]:
+def contractions(device: str, dtypes: Sequence[str]) -> list[plain.Workload]:
     on_gpu = device == "cuda"
     listed: list[plain.Workload] = []
     for name, (spec, gpu_sizes, cpu_sizes) in _CONTRACTIONS.items():
         pairs = (pair.split("=") for pair in (gpu_sizes if on_gpu else cpu_sizes).split())
         sizes = {index: int(size) for index, size in pairs}
-        listed += [plain.Einsum(name, dtype, spec, sizes) for dtype in _FLOATS[device]]
+        listed += [plain.Einsum(name, dtype, spec, sizes) for dtype in dtypes]
+    return listed
+
+
+def workloads(device: str) -> list[plain.Workload]:
+    on_gpu, listed = device == "cuda", contractions(device, _FLOATS[device])
     square = dict.fromkeys("mnk", 4096 if on_gpu else 768)
     listed.append(plain.Einsum("square", "int8", "mk,nk->mn", square))
     rows, n, k = (routed(16, 4096, 2), 2048, 2048) if on_gpu else (routed(8, 256, 2), 512, 512)
@@ -55,10 +61,10 @@ def workloads(device: str) -> list[plain.Workload]:
     return listed
 
 
-def main(device: str, only: str, instances: bool) -> None:
+def main(device: str, listed: list[plain.Workload], only: str, instances: bool) -> None:
     print(f"\nEveryday products on {device}\n\n{plain.HEADING}")
     results = []
-    for workload in workloads(device):
+    for workload in listed:
         if re.search(only, f"{workload.name} {workload.dtype}"):
             results.append(plain.contest(workload, device, instances))
             print(plain.row(results[-1], workload.name), flush=True)

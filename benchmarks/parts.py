@@ -16,6 +16,7 @@ from benchmarks import (
     everyday,
     fusion,
     host_time,
+    science,
     threads,
     timing,
     workloads,
@@ -24,6 +25,8 @@ from benchmarks import (
 _PARTS = {
     "standard": "the workloads of each family",
     "everyday": "everyday products in every dtype",
+    "complex": "the everyday contractions in complex numbers",
+    "einsum": "a first call, a quantum circuit and a coupled-cluster run",
     "cliffs": "the worst of many seeded random problems",
     "random": "a seeded set of other sizes",
     "scaling": "ten times the groups, and ten times the rows",
@@ -53,7 +56,12 @@ def main(arguments: list[str]) -> None:
                     {"device": name, "part": part, **dataclasses.asdict(each)} for each in results
                 ]
             elif part == "everyday":
-                everyday.main(device, options.only, options.instances)
+                everyday.main(device, everyday.workloads(device), options.only, options.instances)
+            elif part == "complex":
+                listed = everyday.contractions(device, ["complex64", "complex128"])
+                everyday.main(device, listed, options.only, options.instances)
+            elif part == "einsum":
+                science.main(device, options.only)
             elif part == "cliffs":
                 cliffs.main(device, options.seed, options.count, options.only, options.instances)
             elif part == "fusion":

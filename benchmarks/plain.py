@@ -17,6 +17,7 @@ import ckreg
 from benchmarks.timing import Launch, medians, replayable
 
 _TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-12, "int8": 0}
+_TOLERANCE |= {"complex64": 1e-4, "complex128": 1e-12}
 _MOST_RESERVED = 2**34
 OURS, OWN = "ckreg", "without vendor"
 
@@ -129,6 +130,8 @@ def _random(shape: Sequence[int], dtype: str, device: str, view: View = View()) 
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_complex():
+        return tensor.cdouble()
     return tensor.float() if tensor.itemsize == 2 else tensor.double()
 
 

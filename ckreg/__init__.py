@@ -2,6 +2,8 @@
 
 from ckreg._api import contract, default_factory, grouped_gemm, grouped_gemm_fixed_nk
 from ckreg._check import Report, check
+from ckreg._einsum._function import einsum
+from ckreg._einsum._tensordot import tensordot, transpose
 from ckreg._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -67,9 +69,12 @@ __all__ = [
     "check",
     "contract",
     "default_factory",
+    "einsum",
     "estimate_seconds",
     "grouped_gemm",
     "grouped_gemm_fixed_nk",
     "hookimpl",
+    "tensordot",
+    "transpose",
     "view",
 ]

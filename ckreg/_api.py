@@ -49,7 +49,7 @@ def grouped_gemm(
 ) -> Any:
     """The list of E_g = epilogue(a[g] @ b[g], d[g] for each d in ds)."""
 
-    def describe() -> Argument:
+    def describe(a: Any, b: Any, ds: Any, out: Any) -> Argument:
         return GroupedGemm(
             a, b, ds=ds, epilogue=epilogue, out=out, out_dtype=out_dtype, k_batch=k_batch
         )
@@ -77,7 +77,7 @@ def grouped_gemm_fixed_nk(
     if isinstance(offsets, (list, tuple, range)):
         offsets = _as_array(offsets)
 
-    def describe() -> Argument:
+    def describe(a: Any, b: Any, ds: Any, offsets: Any, out: Any) -> Argument:
         return GroupedGemmFixedNK(
             a,
             b,
@@ -118,7 +118,7 @@ def contract(
 ) -> Any:
     """epilogue(numpy.einsum(spec, a, b), *ds)."""
 
-    def describe() -> Argument:
+    def describe(a: Any, b: Any, ds: Any, out: Any) -> Argument:
         return Contraction(
             spec, a, b, ds=ds, epilogue=epilogue, out=out, out_dtype=out_dtype, k_batch=k_batch
         )

@@ -23,9 +23,9 @@ def enumeration(enum: str, rows: Rows) -> str:
 
 
 def size_of() -> str:
-    """A hexadecimal digit for each code: on a GPU a shift takes fewer registers than a switch."""
-    digits = sum(row.size << 4 * row.code for row in DTYPES.values())
-    body = f"return {digits:#x}u >> 4 * int(x) & 15;"
+    """Each code's power of two as an octal digit: on a GPU a switch takes more registers."""
+    digits = sum(row.size.bit_length() - 1 << 3 * row.code for row in DTYPES.values())
+    body = f"return 1 << (0{digits:o}u >> 3 * int(x) & 7);"
     return f"CKREG_INLINE constexpr int size_of(DType x) {{\n  {body}\n}}\n"
 
 
@@ -40,7 +40,7 @@ def header() -> str:
         predicate("is_half", "DType", halves),
         *(
             predicate(f"is_{kind}", "DType", [row for row in dtypes if row.kind == kind])
-            for kind in ("floating", "integer")
+            for kind in ("floating", "integer", "complex")
         ),
         size_of(),
         "\n",

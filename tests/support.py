@@ -75,6 +75,8 @@ def for_each_instance(argument):
 
 def whole(shape, dtype=np.float16, seed=0):
     """Small whole numbers, whose products and short sums are exact in every dtype."""
+    if np.dtype(dtype).kind == "c":
+        return np.asarray(whole(shape, float, seed) + 1j * whole(shape, float, seed + 1000), dtype)
     return np.random.default_rng([seed, *shape]).integers(-2, 3, shape).astype(dtype)
 
 
@@ -93,10 +95,10 @@ def on(device, array):
 
 
 def wide(array):
-    """On the host, in float64."""
+    """On the host, in float64 or complex128."""
     if isinstance(array, np.ndarray):
-        return array.astype(np.float64)
-    return array.double().cpu().numpy()
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    return (array.cdouble() if array.is_complex() else array.double()).numpy(force=True)
 
 
 def assert_equal(array, expected):

@@ -179,7 +179,7 @@ def test_libraries_mix(torch):
 def test_tensors_whose_memory_is_not_their_value(torch):
     a, b = torch.tensor(A), torch.tensor(B)
     matmul(a, b)
-    cases = {"sparse": a.to_sparse(), "is on meta": a.to("meta"), "negated": torch._neg_view(a)}
+    cases = {"sparse": a.to_sparse(), "is on meta": a.to("meta")}
     for message, tensor in cases.items():
         with pytest.raises(ckreg.ArgumentError, match=message):
             matmul(tensor, b)

@@ -88,7 +88,7 @@ def test_mismatched_shapes(call, options, message):
         (grouped, {"a": A}, "expected a list of arrays, one for each group"),
         (grouped, {"a": [A.tolist()]}, "a[0] is a list; expected a NumPy array"),
         (grouped, {"b": [B.astype(np.float32)]}, "a is float16 and b is float32"),
-        (grouped, {"b": [B.astype(np.complex64)]}, "b[0] has dtype complex64"),
+        (grouped, {"b": [B.astype(np.uint16)]}, "b[0] has dtype uint16"),
         (grouped, {"a": [np.ma.masked_less(A, 0)]}, "a[0] is a masked array"),
         (experts, {"offsets": [2.0, 4, 8]}, "offsets[0] is 2.0; expected an integer"),
         (experts, {"offsets": np.array([2.0, 4, 8])}, "offsets is float64; allowed here: int32"),

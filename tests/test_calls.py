@@ -166,8 +166,7 @@ def test_torch_tensors_that_only_look_the_same(device, steps):
     assert not steps
     with pytest.raises(ckreg.ArgumentError, match="b requires a gradient"):
         matmul(x, weights)
-    with pytest.raises(ckreg.ArgumentError, match="a is lazily negated"):
-        matmul(x._neg_view(), w[0])
+    assert_equal(matmul(x._neg_view(), w[0]), -wide(x) @ wide(w[0]))
     with pytest.raises(ckreg.ArgumentTypeError, match="sparse"):
         matmul(x.to_sparse(), w[0])
     with pytest.raises(ckreg.ArgumentError, match="meta"):

@@ -14,6 +14,7 @@ from ckreg.contracts._elementwise import Step
 from ckreg.cores import Gemm, NativeFamily
 from ckreg.cores._codes import DTYPES, GATES, OPS
 from ckreg.cores.cuda._params import Panels, Small, Stacks
+from ckreg.memory._dtypes import COMPLEX
 
 ADD, MULTIPLY, SOFTSIGN = Step("add"), Step("multiply"), Step("softsign")
 GATE_WORD, HEADER_WORDS = 17, 19
@@ -67,6 +68,8 @@ def result_of(a):
 def plain_pair(core):
     if core.__struct_config__.tag == "tma_s8":
         return "int8", "int8"
+    if core.__struct_config__.tag.startswith("complex"):
+        return "complex64", "complex64"
     if core.__struct_config__.tag == "dmma":
         return "float32", "float32"
     return "bfloat16", "int8" if getattr(core, "b_type", None) == "int8" else "bfloat16"
@@ -144,7 +147,7 @@ def test_a_name_with_no_code_is_not_encoded(gemm, message):
 
 def test_the_codes_are_those_that_built_plugins_hold():
     for table, names in [
-        (DTYPES, ["float16", "bfloat16", "float32", "float64", "int8", "int32", "int64"]),
+        (DTYPES, ["float16", "bfloat16", "float32", "float64", "int8", "int32", "int64", *COMPLEX]),
         (OPS, ["add", "multiply", "bilinear", "scale", "relu", "silu", "gelu", "fast_gelu"]),
         (GATES, [None, "halves", "interleaved"]),
     ]:

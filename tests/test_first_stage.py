@@ -26,10 +26,11 @@ def test_the_kind_and_the_target_alone():
 def test_dtypes_layouts_and_steps_rule_instances_out():
     hopper = {"operation": "grouped_gemm", "target": "sm_90a"}
     wide, integer = {"dmma-128x128"}, {"s8-alternate-192x128x128-c2"}
-    every = names(**hopper) - wide - integer
+    every = names(**hopper) - wide - integer - {"complex"}
     assert names(**hopper, dtype="float16", layout="RCR", epilogue=["add"]) == every
     assert names(**hopper, epilogue=["gelu"]) - wide == every - {"small-128x64x64"} != every
     assert names(**hopper, dtype=np.float32) == wide
+    assert names(**hopper, dtype="complex64") == {"complex"} < names(**hopper, layout="RCR")
     assert names(**hopper, dtype="int8") == integer | {"staged"}
     assert names(**hopper, dtype={"a": "BF16", "b": "int8"}) == {"gather-128x128", "staged"}
     experts = {"operation": "grouped_gemm_fixed_nk", "target": "sm_90a"}

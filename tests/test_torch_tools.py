@@ -269,7 +269,7 @@ def test_tensors_that_cannot_be_multiplied_are_refused_by_name():
         (torch.masked.masked_tensor(x, x > 0), "MaskedTensor"),
         (x.to_sparse(), "sparse"),
         (x.to_sparse_csr().requires_grad_(), "sparse"),
-        (x.cfloat().conj(), "complex64"),
+        (x.cdouble().conj(), "complex128"),
     ]:
         with pytest.raises(ckreg.ArgumentTypeError, match=name):
             ck.contract("...k,kn", other, x)

@@ -40,9 +40,10 @@ class _Draw:
             *(self.modes, self.modes, self.tensor_times_matrix),
             *(self.tiny_batches, self.matrix_vector, self.dots, self.no_sum),
             *[self.anything] * 16,
+            *[self.complex_anything, self.circuit] * 2,
         ]
         kind = self.random.choice(kinds)
-        if kind == self.anything:
+        if kind in (self.anything, self.complex_anything, self.circuit):
             return kind.__name__, kind()
         wanted = self.spread(*_SECONDS[self.device])
         misses = []
@@ -203,6 +204,29 @@ class _Draw:
         }
         fields = {"spec": drawn.spec, "sizes": drawn.sizes, "storage": storage}
         return {"operation": "contraction", "dtype": drawn.dtype, **fields}
+
+    def complex_anything(self) -> Fields:
+        fields = self.anything()
+        whole, part = self.random.choice([("complex64", "float32"), ("complex128", "float64")])
+        dtype = self.random.choice([*[whole] * 4, {"a": whole, "b": part}, {"a": part, "b": whole}])
+        if fields["dtype"] not in ("float32", "float64"):  # its sizes are for far quicker numbers
+            return self.complex_anything()
+        operation = fields["operation"].removesuffix("_fixed_nk")
+        return fields | {"operation": operation, "dtype": dtype}
+
+    def circuit(self) -> Fields:
+        """A step of a tensor network: many indices of two, of which a few are summed."""
+        most = 21 if self.device == "cpu" else 26
+        summed = self.random.randint(1, 8)
+        large, small = self.random.randint(12, most), self.random.randint(1, summed + 2)
+        large = max(min(large, most + 6 - small, most + summed - small), summed)
+        a = string.ascii_letters[:large]
+        shared, new = self.random.sample(a, summed), string.ascii_letters[large : large + small]
+        b = "".join(self.random.sample([*shared, *new], summed + small))
+        terms = self.random.sample([a, b], 2)
+        e = "".join(label for label in "".join(terms) if label not in shared)
+        sizes, dtype = dict.fromkeys(a + new, 2), self.random.choice(["complex64", "complex128"])
+        return self.einsum(f"{terms[0]},{terms[1]}->{e}", **sizes) | {"dtype": dtype}
 
     def tensor_times_matrix(self) -> Fields:
         a, e = ("".join(self.random.sample(term, 4)) for term in ("abck", "abcn"))

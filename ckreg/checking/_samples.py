@@ -13,6 +13,7 @@ from ckreg._errors import Error
 from ckreg.contracts._arrays import Slot, Storage
 from ckreg.contracts._draw import Draw, Style
 from ckreg.contracts._problem import Problem
+from ckreg.memory._dtypes import COMPLEX
 
 # The style of the sizes, whether they span several tiles, and how many tensors are stored oddly.
 _SCHEDULE: tuple[tuple[Style, bool, int], ...] = (
@@ -34,20 +35,22 @@ def can_sample(schema: type[Problem]) -> bool:
 
 
 def added_among(features: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those that are plugins' dtypes, and those that are their activations."""
-    dtypes, activations = _names.added("dtypes"), _names.added("activations")
-    return tuple(sorted(dtypes.keys() & features)), tuple(sorted(activations.keys() & features))
+    """Those that are complex or plugins' dtypes, and those that are plugins' activations."""
+    dtypes, activations = {*_names.added("dtypes"), *COMPLEX}, {*_names.added("activations")}
+    return tuple(sorted(dtypes & {*features})), tuple(sorted(activations & {*features}))
 
 
 def samples(schema: type[Problem], seed: int, features: Collection[str] = ()) -> Iterator[Problem]:
-    """Without end: ragged, empty, aligned, strided and misaligned problems. Most use some of the
+    """Without end: ragged, empty, aligned, strided and misaligned problems. Many use some of the
     dtypes and activations among `features`, if it has any."""
     added = added_among(features) if features else ()
+    # A family that takes complex numbers mostly takes real ones too.
+    share = 0.7 if set(itertools.chain(*added)).difference(COMPLEX) else 0.25
     for index, (style, large, odd) in enumerate(itertools.cycle(_SCHEDULE)):
         draw = Draw(seed << 32 | index, style, large)
         problem = schema.sample(draw)
-        if any(added) and draw.chance(0.7):
-            problem = _using(problem, draw, *added)
+        if any(added) and draw.chance(share):
+            problem = using(problem, draw, *added)
         if odd:
             slots = list({slot.name: slot for slot in problem.laid_out()[1].slots}.values())
             storage = {slot.name: _odd_storage(draw, slot) for slot in draw.shuffled(slots)[:odd]}
@@ -55,7 +58,7 @@ def samples(schema: type[Problem], seed: int, features: Collection[str] = ()) ->
         yield problem
 
 
-def _using(problem: Problem, draw: Draw, *added: tuple[str, ...]) -> Problem:
+def using(problem: Problem, draw: Draw, *added: tuple[str, ...]) -> Problem:
     for _ in range(4):
         with contextlib.suppress(Error):
             (other := problem._using(draw, *added)).describe()

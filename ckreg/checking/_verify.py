@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ckreg._errors import PluginError
 from ckreg.contracts._argument import Argument
-from ckreg.memory._dtypes import BUILT_IN, NUMPY, is_integer
+from ckreg.memory._dtypes import BUILT_IN, NUMPY, PARTS, is_integer
 
 
 class Expected:
@@ -38,7 +38,9 @@ class Expected:
             self._outputs, outputs, self._references, self._ranges, strict=True
         ):
             values = output.astype(low.dtype, copy=False)
-            right = (low <= values) & (values <= high)
+            right = (low.real <= values.real) & (values.real <= high.real)
+            if tensor.dtype in PARTS:
+                right &= (low.imag <= values.imag) & (values.imag <= high.imag)
             if not right.all():
                 right |= np.isnan(reference) & np.isnan(values)
                 right |= values == reference  # an infinity has no bound
@@ -47,7 +49,7 @@ class Expected:
             if not right.all():
                 at = np.unravel_index(np.argmin(right), output.shape)
                 return (
-                    f"{tensor.name}{list(map(int, at))} is {float(values[at]):.7g}, not "
+                    f"{tensor.name}{list(map(int, at))} is {values[at].item():.7g}, not "
                     f"{reference[at]:.7g}; {right.size - np.count_nonzero(right)} of "
                     f"{right.size} elements are wrong"
                 )
@@ -55,7 +57,7 @@ class Expected:
 
     def largest_error(self, outputs: Sequence[NDArray[Any]]) -> float:
         errors = [
-            abs(output.astype(np.float64) - reference).max(initial=0)
+            abs(output.astype(np.result_type(reference, np.float64)) - reference).max(initial=0)
             for output, reference in zip(outputs, self._references, strict=True)
         ]
         return float(np.max(errors, initial=0))
@@ -80,6 +82,10 @@ def _rounded(values: NDArray[Any], dtype: str) -> NDArray[Any]:
 def _range(reference: NDArray[Any], bound: Any, dtype: str) -> tuple[NDArray[Any], NDArray[Any]]:
     if is_integer(dtype):
         return reference, reference
+    if dtype in PARTS:  # the corners of a square
+        with np.errstate(over="ignore", invalid="ignore"):
+            low, high = (np.asarray(reference + sign * (1 + 1j) * bound, dtype) for sign in (-1, 1))
+        return low, high
     compared = np.float64 if dtype == "float64" else np.float32  # NumPy compares others slowly
     with np.errstate(over="ignore", invalid="ignore"):
         low, high = (

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.memory._allocation import allocate, check_fits
-from ckreg.memory._dtypes import BUILT_IN
+from ckreg.memory._dtypes import BUILT_IN, COMPLEX
 from ckreg.memory._overlap import check_outputs
 from ckreg.memory._streams import current_stream
 from ckreg.memory._tensor import Tensor
@@ -41,7 +41,7 @@ class Argument(ABC):
     kind: ClassVar[str]
     k_batch = 1
     workspace: Tensor | None = None  # at a launch, the bytes that the family asked for
-    _added: frozenset[str] = frozenset()  # its dtypes and activations that plugins brought
+    _added: frozenset[str] = frozenset()  # its complex dtypes, and the names that plugins brought
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Argument(ABC):
                     f"{tensor.name} is on {tensor.device}, "
                     f"but {self.inputs[0].name} is on {self.device}"
                 )
-            if tensor.dtype not in BUILT_IN:
+            if tensor.dtype not in BUILT_IN or tensor.dtype in COMPLEX:
                 self._added |= {tensor.dtype}
         check_outputs(self.inputs, self.outputs, set(in_place))
 
@@ -102,7 +102,7 @@ class Argument(ABC):
 
     @abstractmethod
     def reference(self) -> list[NDArray[Any]]:
-        """The right value of each output, computed by NumPy in float64 and not rounded."""
+        """The right value of each output, computed by NumPy in double precision and not rounded."""
 
     def error_bound(self) -> list[NDArray[Any] | float]:
         """How far each output may be from the reference before it is rounded to its dtype."""

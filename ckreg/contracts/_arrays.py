@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ckreg._errors import ArgumentError, OutOfMemoryError
 from ckreg._forks import import_late
 from ckreg.memory._allocation import torch_dtype
-from ckreg.memory._dtypes import ITEMSIZE, NUMPY, is_integer
+from ckreg.memory._dtypes import ITEMSIZE, NUMPY, PARTS, is_integer
 from ckreg.memory._tensor import Tensor, view
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
@@ -220,6 +220,8 @@ class RandomArrays(Arrays):
         return array
 
     def _values(self, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        if part := PARTS.get(dtype):
+            return np.asarray(self._values(part, shape) + 1j * self._values(part, shape))
         if self._init == "integer":
             return self._random.integers(-3, 4, shape, np.int8)
         if is_integer(dtype):

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.contracts._activations import BUILT_IN, activate, activation_names, is_activation
+from ckreg.memory._dtypes import COMPLEX
 
 # Each op and the count of numbers after it.
 OPS = {"add": 0, "multiply": 0, "bilinear": 2, "scale": 1, **dict.fromkeys(BUILT_IN, 0)}
 ACTIVATIONS = tuple(BUILT_IN)
-_EXACT = ("add", "multiply", "bilinear", "scale", "relu")  # on integers
+_AFFINE = ("add", "multiply", "bilinear", "scale")
+_EXACT = (*_AFFINE, "relu")  # on integers
 
 Array = NDArray[Any]
 Gate = Literal["halves", "interleaved"]
@@ -75,6 +77,11 @@ def parse_epilogue(epilogue: Any, d_count: int, accumulator: str) -> tuple[Step,
             raise ArgumentError(
                 f"epilogue[{index}] is {spelling!r}, but int8 x int8 has an int32 epilogue: "
                 "add, multiply, relu, and scale or bilinear by whole numbers"
+            )
+        if accumulator in COMPLEX and op not in _AFFINE:
+            raise ArgumentError(
+                f"epilogue[{index}] is {spelling!r}, but complex numbers have no activation; "
+                f"allowed: {', '.join(_AFFINE)}"
             )
         steps.append(Step(op, *values))
     consumed = sum(step.reads_tensor for step in steps)

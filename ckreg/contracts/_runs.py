@@ -35,7 +35,9 @@ def surrounded(argument: Argument, launch: Callable[[], None]) -> Callable[[], A
     on_host = [tensors[place] for place in left_on_host(tensors)]
     staged_inputs = [tensor for tensor in argument.inputs if tensor.staged]
     staged_outputs = [tensor for tensor in argument.outputs if tensor.staged]
-    arrays = [tensor.array for tensor in argument.outputs]
+    lazy_inputs = [tensor for tensor in argument.inputs if tensor.original is not tensor.array]
+    lazy_outputs = [tensor for tensor in argument.outputs if tensor.original is not tensor.array]
+    lazy, arrays = lazy_inputs + lazy_outputs, [tensor.original for tensor in argument.outputs]
     written = list(filter(is_torch, arrays))
 
     def run() -> Any:
@@ -43,8 +45,14 @@ def surrounded(argument: Argument, launch: Callable[[], None]) -> Callable[[], A
             refuse_capture(tensor.name, tensor.array, tensors[0])
         for tensor in staged_inputs:
             np.copyto(tensor.holder, tensor.array)
+        if lazy:
+            _check_torch(lazy)
+            for tensor in lazy_inputs:
+                tensor.array.copy_(tensor.original)
         if arrays:
             launch()
+        for tensor in lazy_outputs:
+            tensor.original.copy_(tensor.array)
         for tensor in staged_outputs:
             np.copyto(tensor.array, tensor.holder)
         if written:
@@ -87,7 +95,7 @@ class Plan:
 
 def _check_torch(tensors: Sequence[Tensor]) -> None:
     if tensors:
-        refuse_gradients([t.name for t in tensors], [t.array for t in tensors])
+        refuse_gradients([t.name for t in tensors], [t.original for t in tensors])
     for tensor in tensors:
         tensor.check_unmoved()
 

@@ -14,7 +14,7 @@ class DType(NamedTuple):
     code: int
     enumerator: str
     size: int
-    kind: Literal["floating", "integer"]
+    kind: Literal["floating", "integer", "complex"]
 
 
 class Op(NamedTuple):
@@ -37,6 +37,8 @@ DTYPES = {
     "int8": DType(4, "i8", 1, "integer"),
     "int32": DType(5, "i32", 4, "integer"),
     "int64": DType(6, "i64", 8, "integer"),
+    "complex64": DType(7, "c64", 8, "complex"),
+    "complex128": DType(8, "c128", 16, "complex"),
 }
 OPS = {
     "add": Op(0, "add", True, "affine"),

@@ -30,6 +30,7 @@ _CORES = get_args(CpuParams | CudaParams | TritonParams | Staged)
 
 # Every instance of a family asks about the same argument, so it is lowered once.
 _lowered: weakref.WeakKeyDictionary[Argument, dict[object, Gemm]] = weakref.WeakKeyDictionary()
+_cores: dict[type, dict[tuple[str, Any], "NativeFamily"]] = {}  # of each family, for staging
 _estimates: Memo[dict[object, float]] = Memo(16_384)  # groups, each of a few hundred bytes
 
 
@@ -60,12 +61,12 @@ class NativeFamily(Family):
         if isinstance(params, Staged):
             self._rules = Stager(target, self._siblings, self._make)
         elif isinstance(params, CpuParams | CudaParams) and not isinstance(params, Panels):
-            _cores_of(type(self))[target.name, params] = self
+            _cores.setdefault(type(self), {})[target.name, params] = self
 
     def _siblings(self) -> list["NativeFamily"]:
         """The instances that staging may use. Hopper runs those of sm_80 too."""
         targets = self.target.name, {"sm_90a": "sm_80"}.get(self.target.name)
-        return [each for each in _cores_of(type(self)).values() if each.target.name in targets]
+        return [each for each in _cores.get(type(self), {}).values() if each.target.name in targets]
 
     @classmethod
     def catalog(cls) -> Path:
@@ -203,11 +204,6 @@ def _inherits(family: Family, *methods: str) -> bool:
 
 def _addresses(argument: Argument) -> list[int]:
     return [tensor.address for tensor in (*argument.inputs, *argument.outputs)]
-
-
-@functools.cache
-def _cores_of(family: type) -> dict[tuple[str, Any], NativeFamily]:
-    return {}
 
 
 @functools.cache

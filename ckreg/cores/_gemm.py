@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import struct
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
@@ -79,6 +79,8 @@ class Gemm:
     gate: Literal["halves", "interleaved"] | None = None
     # Set when B is never read and counts as 1: E is A, summed over K. Only a direct core gets it.
     b_is_one: bool = False
+    # Set when the family's kernels take batches and any rank, so that modes may change their axis.
+    any_rank: bool = False
     # For the family's own scheduler: numbers, and tensors whose addresses follow the groups'.
     family_words: tuple[int, ...] = ()
     family_slots: tuple[int, ...] = ()
@@ -192,6 +194,19 @@ class Gemm:
         )
         records = np.concatenate([self.extents[:, None], self.strides], axis=1)
         return b"".join([np.array(header, np.int64).tobytes(), *steps, records.tobytes()])
+
+
+def encode_product(dtypes: Sequence[str], axes: Sequence[Sequence[Sequence[int]]]) -> bytes:
+    """As `Gemm.encode` on the CPU, for one product with no epilogue, in a tenth of the time. Each
+    axis lists its modes, as an extent and then the strides of A, B and E."""
+    starts, modes = [0], list[Sequence[int]]()
+    for axis in axes:
+        modes += axis or [(1, 0, 0, 0)]
+        starts.append(len(modes))
+    header = ABI_VERSION, -1, 1, 1, *starts, 1, 1, 0, 0, 0, 0, 0, 0, GATES[None].code, 0
+    codes = [DTYPES[dtype].code for dtype in dtypes]
+    words = *header, *codes, *itertools.chain(*zip(*modes, strict=True))
+    return struct.pack(f"={len(words)}q", *words)
 
 
 def once_for_each(function: Callable[[Gemm], Answer]) -> Callable[[Gemm], Answer]:

@@ -30,12 +30,12 @@ def _axes(gemm: Gemm) -> Axes:
     return [list(modes[gemm.modes(axis)]) for axis in range(4)]
 
 
-def _by_stride(gemm: Gemm, place: int, modes: Sequence[int]) -> list[int]:
+def by_stride(gemm: Gemm, place: int, modes: Sequence[int]) -> list[int]:
     strides = gemm.strides[0, place].tolist()
     return sorted(modes, key=lambda mode: abs(strides[mode]) or math.inf)
 
 
-def _with_axes(gemm: Gemm, axes: Axes) -> Gemm:
+def with_axes(gemm: Gemm, axes: Axes) -> Gemm:
     """Of one group. Neighbours that every tensor can treat as one are merged."""
     extents, strides = gemm.extents[0].tolist(), gemm.strides[0].T.tolist()
     kept: list[list[tuple[int, list[int]]]] = []
@@ -120,13 +120,13 @@ def summed_first(gemm: Gemm, widen_both: bool) -> Recipe:
             continue
         extents = np.where(gemm.strides[:, place], gemm.extents, 1)
         kept = [mode for mode in range(extents.shape[1]) if mode not in lone]
-        moved = _moved(gemm, place, one, extents, _by_stride(gemm, place, kept), dtype, run=0)
+        moved = _moved(gemm, place, one, extents, by_stride(gemm, place, kept), dtype, run=0)
         extents[:, lone] = gemm.extents[:, lone]
         summing = _transfer(gemm, moved, place, one, extents, lone)
         own = _axes(summing)
-        recipe.append(_with_axes(summing, [_by_stride(summing, 0, axis) for axis in own]))
+        recipe.append(with_axes(summing, [by_stride(summing, 0, axis) for axis in own]))
         gemm, axes[K] = moved, [mode for mode in axes[K] if mode not in lone]
-    return [*recipe, _with_axes(gemm, axes)]
+    return [*recipe, with_axes(gemm, axes)]
 
 
 def _fits(gemm: Gemm, place: int, inner: int, outer: int, axes: Axes, strict: bool) -> Mask:
@@ -175,12 +175,12 @@ def misfits(gemm: Gemm, strict: bool, with_result: bool) -> tuple[Axes, dict[int
     places, axes = [0, gemm.b, -1], _axes(gemm)
     if several := gemm.ranks != (1, 1, 1, 1):
         places.sort(key=lambda place: -_extents_of(gemm, place).prod())
-    settled, copied = set[int](), {}
+    settled, copied = set[int](), dict[int, Mask]()
     for place in places if with_result else [place for place in places if place != -1]:
         orientations = _orientations(gemm, place, strict)
         for axis in {BATCH, *orientations[0]} - settled if several else ():
-            axes[axis] = _by_stride(gemm, place, axes[axis])
-        wrong = gemm.extents.all(axis=1)
+            axes[axis] = by_stride(gemm, place, axes[axis])
+        wrong = np.asarray(gemm.extents.all(axis=1))
         for inner, outer in orientations:
             wrong = wrong & ~_fits(gemm, place, inner, outer, axes, strict)
         if wrong.any():
@@ -189,7 +189,7 @@ def misfits(gemm: Gemm, strict: bool, with_result: bool) -> tuple[Axes, dict[int
             settled |= {BATCH, *orientations[0]}
     if several and not with_result:  # its stores should be as contiguous as they can
         for axis in {M, N} - settled:
-            axes[axis] = _by_stride(gemm, -1, axes[axis])
+            axes[axis] = by_stride(gemm, -1, axes[axis])
     return axes, copied
 
 
@@ -213,4 +213,4 @@ def packed(gemm: Gemm, axes: Axes, copied: dict[int, Mask], strict: bool) -> Rec
         else:
             recipe.append(_transfer(gemm, moved, place, groups, extents, []))
         gemm = moved
-    return [*recipe, gemm if gemm.ranks == (1, 1, 1, 1) else _with_axes(gemm, axes), *after]
+    return [*recipe, gemm if gemm.ranks == (1, 1, 1, 1) else with_axes(gemm, axes), *after]

@@ -14,7 +14,7 @@ from ckreg.cores._family import NativeFamily
 from ckreg.dispatch._factory import Factory, is_candidate
 from ckreg.dispatch._launch import Launch
 from ckreg.dispatch._placement import has_own_rules, reads_addresses, unplaced
-from ckreg.dispatch._signature import Signature
+from ckreg.dispatch._signature import LazyView, Signature, resolved
 from ckreg.memory._libraries import is_torch
 
 _REMEMBERED_TENSORS = 16_384  # each takes about a kilobyte
@@ -35,15 +35,20 @@ class Calls:
 
     def run(
         self,
-        describe: Callable[[], Argument],
+        describe: Callable[..., Argument],
         operands: Sequence[Any],
         options: Sequence[Any],
         pinned: str | None,
     ) -> Any:
-        """`operands` hold the arrays in the order of the Argument's inputs and outputs, and
-        `options` its kind and then all else that `describe` and the choice depend on."""
+        """`operands` are for `describe`. They hold the arrays in the order of the Argument's
+        inputs, and end with its outputs. `options` are its kind, and then all else that it and the
+        choice depend on."""
         try:
-            call = Signature(operands, options)
+            try:
+                call = Signature(operands, options)
+            except LazyView:
+                operands = *resolved(operands[:-1]), operands[-1]
+                call = Signature(operands, options)
             key: Hashable = tuple(call.facts), tuple(call.shapes)
             launch = self._launches.get(key)
             if launch and launch.placed:
@@ -53,7 +58,7 @@ class Calls:
         near = instance = None
         try:
             if call is None:
-                instance = self.factory.select(argument := describe(), pinned)
+                instance = self.factory.select(argument := describe(*operands), pinned)
                 return instance.launch(argument)
             if launch is None:
                 near = self._launches.get(_but_for_rows(call))
@@ -63,7 +68,7 @@ class Calls:
                 instance = launch.instance
                 return launch(call)
 
-            argument = describe()
+            argument = describe(*operands)
             if launch and launch.instance.is_supported_argument(argument):
                 instance = launch.instance
                 launch.allow(call.addresses)
@@ -78,7 +83,9 @@ class Calls:
                 raise
             reason = str(error)  # the error itself would keep a result alive, in its frames
         # This is not remembered, since the next call may find the memory free.
-        return self.factory._with_less_memory(Instance.launch, describe(), instance, reason)
+        return self.factory._with_less_memory(
+            Instance.launch, describe(*operands), instance, reason
+        )
 
     def _first_run(
         self,

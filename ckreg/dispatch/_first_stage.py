@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from ckreg._errors import ArgumentError, Error
-from ckreg.checking._samples import can_sample
+from ckreg.checking._samples import added_among, can_sample, using
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._draw import Draw, Style
 from ckreg.contracts._family import Instance, Support
@@ -56,7 +56,8 @@ def computing(
             answers |= dict.fromkeys(own, Support())
             continue
         try:
-            answers |= offer(own, _problems(schema, fields))
+            features = {name for each in own for name in each.implementation.features}
+            answers |= offer(own, _problems(schema, fields, added_among(features)))
         except ArgumentError as mistake:  # another operation may allow it, as with a gate
             mistakes.append(mistake)
     if len(mistakes) == len(schemas):
@@ -84,16 +85,22 @@ def _is_thin(argument: Argument) -> bool:
     return not all(t.size for t in inputs) or any(1 in t.shape[-2:] for t in inputs[:2])
 
 
-def _problems(schema: type[Problem], fields: Mapping[str, Any]) -> Iterator[Problem]:
-    """Each sample with the fields: first with nothing optional of its own, and then whole."""
+def _problems(
+    schema: type[Problem], fields: Mapping[str, Any], added: Sequence[tuple[str, ...]]
+) -> Iterator[Problem]:
+    """Each sample with the fields: first with nothing optional of its own, and then whole. Some
+    are also tried with the `added` dtypes and activations."""
     given = {name: as_in_a_file(schema, name, value) for name, value in fields.items()}
     required = {field.name for field in msgspec.structs.fields(schema) if field.required}
     mistake: Error | None = None
     thin, offered = [], False
     for index, style in zip(range(_SAMPLES), itertools.cycle(_STYLES)):
         draw = Draw(index, style, large=index % 2 == 0)
-        whole = msgspec.to_builtins(schema.sample(draw))
-        for sample in {name: whole[name] for name in required}, whole:
+        whole = msgspec.to_builtins(drawn := schema.sample(draw))
+        forms = [{name: whole[name] for name in required}, whole]
+        if any(added) and index % 5 == 0:
+            forms.append(msgspec.to_builtins(using(drawn, Draw(index, style), *added)))
+        for sample in forms:
             try:
                 problem: Problem = convert_given(sample | schema._sized(given, draw), schema)
                 described = problem.describe()

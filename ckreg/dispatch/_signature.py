@@ -14,6 +14,17 @@ from ckreg.tuning._keys import VECTOR_BYTES
 _torch_types: set[type] = set()
 
 
+class LazyView(Exception):
+    """A torch tensor's values are not those in its memory."""
+
+
+def resolved(operand: Any) -> Any:
+    """With a copy in the place of each lazy view."""
+    if type(operand) in (tuple, list):
+        return type(operand)(map(resolved, operand))
+    return operand.resolve_conj().resolve_neg() if type(operand) in _torch_types else operand
+
+
 class Signature:
     """Two calls with equal `facts` and `shapes` differ only in their addresses and their values."""
 
@@ -37,8 +48,10 @@ class Signature:
             kind = type(x)
             if kind in _torch_types:
                 shape, address = x.shape, x.data_ptr()
-                refused = x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled())
+                refused = x.requires_grad and sys.modules["torch"].is_grad_enabled()
                 facts += x.dtype, x.stride(), x.device, refused, address % VECTOR_BYTES
+                if x.is_neg() or x.is_conj():
+                    raise LazyView
                 storage = x.untyped_storage()
                 start = storage.data_ptr()
                 self.rooms.append(start and start + storage.nbytes() - address)

@@ -15,7 +15,7 @@ from ckreg._forks import import_late
 
 @dataclass(frozen=True)
 class DType:
-    """A real element type. `numpy` is the NumPy or ml_dtypes type that holds one element."""
+    """An element type. `numpy` is the NumPy or ml_dtypes type that holds one element."""
 
     name: str
     bits: int
@@ -32,11 +32,15 @@ BUILT_IN = {
         DType("int8", 8, "int8"),
         DType("int32", 32, "int32"),
         DType("int64", 64, "int64"),
+        DType("complex64", 64, "complex64"),
+        DType("complex128", 128, "complex128"),
     ]
 }
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "int32")
+COMPLEX = ("complex64", "complex128")
+PARTS = {"complex64": "float32", "complex128": "float64"}
 
 _ALIASES = {
     "float16": ("fp16", "f16", "half"),
@@ -45,6 +49,8 @@ _ALIASES = {
     "float64": ("fp64", "f64", "double"),
     "int8": ("i8",),
     "int32": ("i32",),
+    "complex64": ("cfloat",),
+    "complex128": ("cdouble",),
 }
 SPELLINGS = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases)}
 
@@ -134,16 +140,24 @@ def _is_integer(dtype: np.dtype[Any]) -> bool:
 
 
 def is_integer(name: str) -> bool:
-    return name not in FLOATS and (name in BUILT_IN or _is_integer(NUMPY[name]))
+    return name.startswith("int") if name in BUILT_IN else _is_integer(NUMPY[name])
 
 
-def accumulator(a: str) -> str:
-    """The type of the sums and of the epilogue, for an A of this type."""
+def accumulator(a: str, b: str) -> str:
+    """The type of the sums and of the epilogue."""
+    if a in COMPLEX or b in COMPLEX:
+        return a if a in COMPLEX else b
     return "int32" if is_integer(a) else "float64" if a == "float64" else "float32"
 
 
 def check_pair(a: str, b: str) -> None:
-    if a not in BUILT_IN or b not in BUILT_IN:
+    if a in COMPLEX or b in COMPLEX:
+        if PARTS.get(a, a) != PARTS.get(b, b):
+            raise ArgumentTypeError(
+                f"a is {a} and b is {b}; complex64 goes with complex64 or float32, "
+                "and complex128 with complex128 or float64"
+            )
+    elif a not in BUILT_IN or b not in BUILT_IN:
         _check_added_pair(a, b)
     elif not (a == b and a in (*FLOATS, "int8")) and not (a in HALVES and b == "int8"):
         raise ArgumentTypeError(

@@ -5,7 +5,7 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -15,11 +15,18 @@ from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.memory import _dlpack
 from ckreg.memory._autograd import refuse_gradients
 from ckreg.memory._driver import call_driver, on_device
-from ckreg.memory._dtypes import BUILT_IN, ITEMSIZE, NUMPY, added_name, numpy_name
+from ckreg.memory._dtypes import BUILT_IN, COMPLEX, ITEMSIZE, NUMPY, added_name, numpy_name
 from ckreg.memory._libraries import is_torch
 from ckreg.memory._streams import synchronize
 
 _word_at = ctypes.c_size_t.from_address
+
+
+class Lazy(NamedTuple):
+    """A torch view that is conjugated or negated as it is read, and how it was seen."""
+
+    array: Any
+    seen: Any
 
 
 class Tensor(msgspec.Struct, frozen=True, eq=False):
@@ -35,6 +42,7 @@ class Tensor(msgspec.Struct, frozen=True, eq=False):
     writable: bool = True
     # What keeps `address` valid when `array` does not: a DLPack capsule, the storage that a torch
     # tensor had, or the stand-in for NumPy elements that are byte-swapped or split across words.
+    # With a `Lazy`, it is `array` that stands in.
     holder: Any = None
     seen: Any = None  # the array's `_whereabouts` when it was viewed
 
@@ -47,7 +55,7 @@ class Tensor(msgspec.Struct, frozen=True, eq=False):
         """A pickled or deep-copied array lies at another address."""
         if self.array is None:
             return Tensor, msgspec.structs.astuple(self)
-        return view, (self.name, self.array)
+        return view, (self.name, self.original)
 
     @property
     def itemsize(self) -> int:
@@ -62,8 +70,14 @@ class Tensor(msgspec.Struct, frozen=True, eq=False):
         """Whether kernels see a stand-in, which is copied at each launch."""
         return isinstance(self.holder, np.ndarray)
 
+    @property
+    def original(self) -> Any:
+        """The array that the caller gave."""
+        return self.holder.array if type(self.holder) is Lazy else self.array
+
     def check_unmoved(self) -> None:
-        if self.seen and _whereabouts(self.name, self.array) != self.seen:
+        seen = self.holder.seen if type(self.holder) is Lazy else self.seen
+        if seen and _whereabouts(self.name, self.original) != seen:
             raise ArgumentError(
                 f"{self.name} has moved, or changed its shape, strides or dtype, since it was "
                 "bound; make the argument and its plan again"
@@ -114,7 +128,7 @@ class _Exported:
         self.tensor = tensor
         self.__array_interface__ = {
             "version": 3,
-            "typestr": f"i{tensor.itemsize}",
+            "typestr": f"V{tensor.itemsize}",
             "data": (tensor.address, not tensor.writable),
             "shape": tensor.shape,
             "strides": tuple(stride * tensor.itemsize for stride in tensor.strides),
@@ -132,7 +146,8 @@ def _whereabouts(name: str, array: Any) -> tuple[Any, ...]:
         return numpy_address(array), array.shape, array.strides, array.dtype
     if is_torch(array):
         room = array.untyped_storage().nbytes()
-        return array.data_ptr(), array.shape, array.stride(), array.dtype, room, array.is_neg()
+        lazy = array.is_neg(), array.is_conj()
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, room, lazy
     return _of_export(_dlpack.read(name, array))
 
 
@@ -183,7 +198,10 @@ def _view_numpy(name: str, array: NDArray[Any]) -> Tensor:
     if dtype not in BUILT_IN and not added_name(dtype):
         return Tensor(name, str(array.dtype), array.shape, ())
     flags = array.flags
-    stand_in = None if flags.aligned and array.dtype.isnative else array.astype(native)
+    usable = flags.aligned and array.dtype.isnative
+    if dtype in COMPLEX and array.size:  # which NumPy aligns only to their parts
+        usable &= not any(each % array.itemsize for each in (numpy_address(array), *array.strides))
+    stand_in = None if usable else array.astype(native)
     used = array if stand_in is None else stand_in
     strides = tuple(stride // used.itemsize for stride in used.strides)
     address = numpy_address(used) if used.size else 0
@@ -199,8 +217,6 @@ def _view_torch(name: str, array: Any) -> Tensor:
         raise ArgumentTypeError(f"{name} is a sparse or nested tensor; ckreg needs a dense one")
     if not (array.is_cpu or array.is_cuda):
         raise ArgumentError(f"{name} is on {array.device}; ckreg runs on cpu and cuda devices")
-    if array.is_neg():
-        raise ArgumentError(f"{name} is lazily negated; pass {name}.resolve_neg()")
     refuse_gradients([name], [array])
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise ArgumentTypeError(
@@ -210,7 +226,7 @@ def _view_torch(name: str, array: Any) -> Tensor:
         seen, storage = _whereabouts(name, array), array.untyped_storage()
     except RuntimeError:
         raise _without_memory(name) from None
-    address, shape, strides, dtype, room, _ = seen
+    address, shape, strides, dtype, room, lazy = seen
     dtype = str(dtype).removeprefix("torch.")
     device = "cpu" if array.is_cpu else str(array.device)
     if all(shape):
@@ -220,6 +236,11 @@ def _view_torch(name: str, array: Any) -> Tensor:
             )
         if address == array.storage_offset() * array.itemsize or not address:
             raise _without_memory(name)
+    if any(lazy):
+        with torch.inference_mode(False):  # since a later launch writes it
+            copy = torch.empty_like(array, requires_grad=False)
+        copy.copy_(array.detach())
+        return msgspec.structs.replace(_view_torch(name, copy), holder=Lazy(array, seen))
     return Tensor(name, dtype, tuple(shape), strides, device, address, array, True, storage, seen)
 
 

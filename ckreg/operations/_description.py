@@ -13,7 +13,7 @@ from ckreg.contracts._draw import Draw
 from ckreg.contracts._elementwise import Step
 from ckreg.contracts._problem import Problem
 from ckreg.files._reader import MOST_VALUES
-from ckreg.memory._dtypes import FLOATS, HALVES, dtype_name, is_integer
+from ckreg.memory._dtypes import COMPLEX, FLOATS, HALVES, PARTS, dtype_name, is_integer
 
 Spelling = str | list[str | float]  # relu, or [scale, 0.5]
 GroupCount = Annotated[int, msgspec.Meta(ge=1, le=MOST_VALUES)]
@@ -22,7 +22,7 @@ GroupCount = Annotated[int, msgspec.Meta(ge=1, le=MOST_VALUES)]
 class Dtypes(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     a: str
     b: str | None = None  # a's
-    e: str | None = None  # a's, or int32 for int8
+    e: str | None = None  # a's, or int32 for int8, or b's if that is complex
     d: str | None = None  # e's
 
 
@@ -57,10 +57,10 @@ class ProductProblem(Problem, kw_only=True):
 
     def types(self) -> Types:
         given = Dtypes(self.dtype) if isinstance(self.dtype, str) else self.dtype
-        a = dtype_name(given.a)
-        e = dtype_name(given.e or ("int32" if is_integer(a) else a))
+        a, b = dtype_name(given.a), dtype_name(given.b or given.a)
+        e = dtype_name(given.e or (b if b in COMPLEX else "int32" if is_integer(a) else a))
         d = dtype_name(given.d or ("int32" if is_integer(a) else e))
-        return Types(a, dtype_name(given.b or a), d, e)
+        return Types(a, b, d, e)
 
     def _using(self, draw: Draw, dtypes: Sequence[str], activations: Sequence[str]) -> Self:
         changes: dict[str, Any] = {}
@@ -68,6 +68,8 @@ class ProductProblem(Problem, kw_only=True):
             changes |= {"epilogue": [], "ds": None, "in_place": False, "k_batch": 1}
         if dtypes and (not activations or draw.chance(0.7)):
             new, other, usual = draw.choice(dtypes), draw.choice(dtypes), draw.choice(FLOATS)
+            if new in COMPLEX:
+                return self._in_complex(draw, new)
             a, b = draw.choice([*[(new, new)] * 3, (new, other), (usual, new), (new, usual)])
             e = draw.choice([None, None, "float32", "float32", *HALVES, other])
             changes["dtype"] = Dtypes(usual, e=new) if draw.chance(0.1) else Dtypes(a, b, e)
@@ -78,6 +80,13 @@ class ProductProblem(Problem, kw_only=True):
             else:
                 changes["epilogue"] = [*(s for s in steps if not is_activation(s)), name]
         return msgspec.structs.replace(self, **changes)
+
+    def _in_complex(self, draw: Draw, whole: str) -> Self:
+        part = PARTS[whole]
+        dtype = draw.choice([*[Dtypes(whole)] * 3, Dtypes(whole, part), Dtypes(part, whole)])
+        steps = [step for step in self.steps() if not is_activation(step)]
+        ds = self.ds and [d if isinstance(d, str) else Operand(d.axes, part) for d in self.ds]
+        return msgspec.structs.replace(self, dtype=dtype, epilogue=steps, ds=ds, k_batch=1)
 
     def options(self) -> dict[str, Any]:
         return {"epilogue": self.steps(), "k_batch": self.k_batch}

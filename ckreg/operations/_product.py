@@ -24,9 +24,11 @@ from ckreg.contracts._elementwise import (
 )
 from ckreg.memory._dtypes import (
     BUILT_IN,
+    COMPLEX,
     FLOATS,
     INTEGERS,
     NUMPY,
+    PARTS,
     accumulator,
     check_pair,
     dtype_name,
@@ -55,11 +57,14 @@ class Product(Argument):
     ) -> None:
         check_pair(a, b)
         self.dtype = a
-        self.accumulator = accumulator(a)
+        self.accumulator = accumulator(a, b)
         self.epilogue = parse_epilogue(epilogue, len(ds), self.accumulator)
         self._added = frozenset(step.op for step in self.epilogue if step.op not in OPS)
         for d in ds:
-            check_values(d, INTEGERS if is_integer(a) else FLOATS + INTEGERS)
+            if self.accumulator in COMPLEX:
+                check_dtype(d.name, d.dtype, (self.accumulator, PARTS[self.accumulator]))
+            else:
+                check_values(d, INTEGERS if is_integer(a) else FLOATS + INTEGERS)
         if not isinstance(k_batch, numbers.Integral) or not 1 <= k_batch <= MAX_K_BATCH:
             raise ArgumentError(f"k_batch is {k_batch!r}; allowed: 1 to {MAX_K_BATCH}")
         self.k_batch = int(k_batch)
@@ -69,7 +74,7 @@ class Product(Argument):
     ) -> Tensor:
         dtype = None if out_dtype is None else dtype_name(out_dtype)
         if out is None:
-            default = "int32" if self.accumulator == "int32" else self.dtype
+            default = self.accumulator if self.accumulator in ("int32", *COMPLEX) else self.dtype
             e = Tensor.contiguous(name, dtype or default, shape, a.device)
         else:
             e = view(name, out)
@@ -79,7 +84,9 @@ class Product(Argument):
                 )
             if dtype not in (None, e.dtype):
                 raise ArgumentTypeError(f"{name} is {e.dtype}, but out_dtype is {dtype}")
-        if e.dtype in BUILT_IN or is_integer(e.dtype):
+        if self.accumulator in COMPLEX:
+            check_dtype(name, e.dtype, [self.accumulator])
+        elif e.dtype in BUILT_IN or is_integer(e.dtype):
             check_dtype(name, e.dtype, (*FLOATS, "int32") if is_integer(self.dtype) else FLOATS)
         return e
 
@@ -140,7 +147,8 @@ class Product(Argument):
         error: Any = 0.0
         if with_error:
             # Rounding errors mostly cancel, except that matrix instructions truncate their sums.
-            growth = 4 + 2 * math.sqrt(term.k) + term.k / 16
+            terms = term.k * (2 if self.accumulator in COMPLEX else 1)
+            growth = 4 + 2 * math.sqrt(terms) + terms / 16
             error = term.multiply(abs(a), eps * growth * abs(b) + b_error)
             if self.a_steps:
                 error = error + term.multiply(a_error, abs(b) + b_error)
@@ -159,7 +167,7 @@ class Product(Argument):
 
 
 def _wide(array: Array) -> Array:
-    return array.astype(np.float64)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
 def check_dtype(name: str, dtype: str, allowed: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import torch.fx
 
+from ckreg.torch._einsum import einsum
 from ckreg.torch._functions import contract, grouped_gemm, grouped_gemm_fixed_nk, grouped_mm
 from ckreg.torch._parallel import ExpertParallel
 from ckreg.torch._transformers import quantize_experts, register_transformers
@@ -9,6 +10,7 @@ from ckreg.torch._transformers import quantize_experts, register_transformers
 __all__ = [
     "ExpertParallel",
     "contract",
+    "einsum",
     "grouped_gemm",
     "grouped_gemm_fixed_nk",
     "grouped_mm",
@@ -17,5 +19,5 @@ __all__ = [
 ]
 
 # So that torch.fx.symbolic_trace records each call as one node.
-for _name in "contract", "grouped_gemm", "grouped_gemm_fixed_nk", "grouped_mm":
+for _name in "contract", "einsum", "grouped_gemm", "grouped_gemm_fixed_nk", "grouped_mm":
     torch.fx.wrap(_name)

@@ -1,7 +1,6 @@
 """torch.ops.ckreg.contract."""
 
 import math
-import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +8,20 @@ import torch
 from torch import Tensor
 
 import ckreg
-from ckreg._errors import ArgumentError
-from ckreg.operations.contraction._einsum import Einsum, Labels, parse
+from ckreg.operations.contraction._einsum import Einsum, Labels, parse, spelt
 from ckreg.torch import _steps
 from ckreg.torch._fake import same_size
 from ckreg.torch._operator import cast, define
-from ckreg.torch._rules import Axes, Inputs, Rules, is_known, result_dtype
+from ckreg.torch._rules import (
+    Axes,
+    Inputs,
+    Rules,
+    conjugate,
+    factor_dtype,
+    is_known,
+    real_like,
+    result_dtype,
+)
 
 
 def call(
@@ -66,15 +73,6 @@ def _parse(spec: str, a_shape: Sequence[int], b_shape: Sequence[int]) -> Einsum:
     return einsum
 
 
-def _spec(a: Sequence[str], b: Sequence[str], e: Sequence[str]) -> str:
-    """With a letter for each label, so with no `...`."""
-    labels = dict.fromkeys([*a, *b])
-    if len(labels) > len(string.ascii_letters):
-        raise ArgumentError(f"{len(labels)} indices are more than there are letters for")
-    letters = dict(zip(labels, string.ascii_letters, strict=False))
-    return "{},{}->{}".format(*("".join(map(letters.__getitem__, term)) for term in (a, b, e)))
-
-
 def _shapes(spec: str, a: Tensor, b: Tensor, *_: Any) -> list[Sequence[int]]:
     einsum = _parse(spec, a.shape, b.shape)
     return [[einsum.sizes[label] for label in einsum.e]]
@@ -96,7 +94,7 @@ def _gradients(inputs: Inputs, wanted: Sequence[Any], grad: Tensor) -> Sequence[
     grad, d_grads = _steps.epilogue_gradients(
         epilogue, lambda exact: call(spec, a, b, out_dtype=exact), ds, ds_wanted, grad
     )
-    g, einsum = cast(grad, a.dtype).contiguous(), _parse(spec, a.shape, b.shape)
+    g, einsum = cast(grad, factor_dtype(a, b)).contiguous(), _parse(spec, a.shape, b.shape)
     return (
         _operand_gradient(einsum, g, a, einsum.a, b, einsum.b) if a_wanted else None,
         _operand_gradient(einsum, g, b, einsum.b, a, einsum.a) if b_wanted else None,
@@ -111,7 +109,7 @@ def _operand_gradient(
     # An index of size one in x is summed. Along one that only x has, the gradient is constant.
     elsewhere = (*einsum.e, *others)
     kept = [label for label in sizes if label in elsewhere and not is_known(sizes[label] == 1)]
-    grad = call(_spec(einsum.e, others, kept), g, other)
+    grad = real_like(call(spelt((einsum.e, others), kept), g, conjugate(other)), x)
     for axis, label in enumerate(sizes):
         if label not in kept:
             grad = grad.unsqueeze(axis)
@@ -124,7 +122,7 @@ def _operand_gradient(
 
 def _tangent(inputs: Inputs, tangents: Sequence[Any]) -> Tensor:
     (spec, a, b, ds, epilogue, out_dtype, *_), (da, db, d_tangents) = inputs, tangents
-    (shape,), dtype = _shapes(*inputs), result_dtype(a, out_dtype)
+    (shape,), dtype = _shapes(*inputs), result_dtype(a, b, out_dtype)
     exact = _steps.exact_dtype(dtype)
     pairs = [(x, w) for x, w in [(da, b), (a, db)] if x is not None and w is not None]
     terms = [call(spec, x, w, out_dtype=exact) for x, w in pairs]
@@ -139,7 +137,7 @@ def _batch(inputs: Inputs, batched: Sequence[Any], size: int) -> Tensor:
     if not in_a and not in_b:
         a, in_a = a.expand(size, *a.shape), True
     einsum, batch = _parse(spec, a.shape[in_a:], b.shape[in_b:]), ("batch",)
-    spec = _spec(batch * in_a + einsum.a, batch * in_b + einsum.b, batch + einsum.e)
+    spec = spelt((batch * in_a + einsum.a, batch * in_b + einsum.b), batch + einsum.e)
     ds = [d if has else d.unsqueeze(0) for d, has in zip(ds, in_ds, strict=True)]
     ds = [d.reshape(d.shape[0], *[1] * (len(einsum.e) + 1 - d.ndim), *d.shape[1:]) for d in ds]
     return call(spec, a, b, ds, *options)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import ckreg
-from ckreg.torch._rules import Inputs, Rules, is_known, result_dtype
+from ckreg.torch._rules import Inputs, Rules, flatten, is_known, result_dtype
 
 
 def check(rules: Rules, inputs: Inputs) -> None:
@@ -25,8 +25,8 @@ def kernel(rules: Rules) -> Callable[..., Any]:
     def fake(*inputs: Any) -> Any:
         check(rules, inputs)
         *_, out_dtype, _, _ = inputs
-        a = rules.tensors(inputs)[0]
-        dtype = result_dtype(a, out_dtype)
+        a, b = (flatten([each])[0] for each in inputs[rules.operands][:2])
+        dtype = result_dtype(a, b, out_dtype)
         results = [a.new_empty(shape, dtype=dtype) for shape in rules.shapes(*inputs)]
         return results if rules.gives_list else results[0]
 

@@ -142,7 +142,7 @@ def _transposed(members: Sequence[Tensor]) -> list[Tensor]:
 def _tangent(inputs: Inputs, tangents: Sequence[Any]) -> Tensor:
     a, b, offsets, ds, a_op, b_op, epilogue, out_dtype, *_ = inputs
     da, db, _, d_tangents = tangents
-    (shape,), dtype = _shapes(*inputs), result_dtype(a[0], out_dtype)
+    (shape,), dtype = _shapes(*inputs), result_dtype(a[0], b[0], out_dtype)
 
     def product(exact: torch.dtype, a: list[Tensor] = a, b: list[Tensor] = b) -> Tensor:
         return call(a, b, offsets, a_op=a_op, b_op=b_op, out_dtype=exact)

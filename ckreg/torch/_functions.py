@@ -9,7 +9,7 @@ from torch import Tensor
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.memory._dtypes import dtype_name, library_name
 from ckreg.torch import _contraction, _fixed_nk, _grouped
-from ckreg.torch._operator import autocast
+from ckreg.torch._operator import any_complex, autocast
 from ckreg.torch._rules import is_known
 from ckreg.torch._steps import epilogue_text, step_text
 
@@ -25,8 +25,9 @@ def grouped_gemm(
     instance: str | None = None,
 ) -> list[Tensor]:
     """The list of E_g = epilogue(a[g] @ b[g], d[g] for each d in ds)."""
-    a = [autocast(x) for x in _tensors("a", a)]
-    b = [autocast(w) for w in _tensors("b", b)]
+    a, b = _tensors("a", a), _tensors("b", b)
+    if not any_complex(a[:1] + b[:1]):
+        a, b = [autocast(x) for x in a], [autocast(w) for w in b]
     flat: list[Tensor] = []
     for index, d in enumerate(ds):
         flat += _tensors(f"ds[{index}]", d)
@@ -79,8 +80,10 @@ def contract(
     k_batch: int = 1,
     instance: str | None = None,
 ) -> Tensor:
-    """epilogue(torch.einsum(spec, a, b), *ds), with no transposed copies."""
-    a, b, ds = autocast(_tensor("a", a)), autocast(_tensor("b", b)), _tensors("ds", ds)
+    """epilogue(torch.einsum(spec, a, b), *ds)."""
+    a, b, ds = _tensor("a", a), _tensor("b", b), _tensors("ds", ds)
+    if not any_complex((a, b)):
+        a, b = autocast(a), autocast(b)
     text, dtype = epilogue_text(epilogue), _dtype(out_dtype)
     return _contraction.call(spec, a, b, ds, text, dtype, k_batch, instance)
 

@@ -12,7 +12,17 @@ from ckreg.torch import _steps
 from ckreg.torch._batching import samples
 from ckreg.torch._fake import same_size
 from ckreg.torch._operator import cast, define
-from ckreg.torch._rules import Axes, Inputs, Rules, flatten, once, result_dtype
+from ckreg.torch._rules import (
+    Axes,
+    Inputs,
+    Rules,
+    conjugate,
+    factor_dtype,
+    flatten,
+    once,
+    real_like,
+    result_dtype,
+)
 
 
 def call(
@@ -98,12 +108,16 @@ def _gradients(inputs: Inputs, wanted: Sequence[Any], *grads: Tensor | None) -> 
 
         grad, wide = _steps.epilogue_gradients(epilogue, product, ds[own], ds_wanted[own], grad)
         d_grads[own] = list(map(_steps.summed_like, wide, ds[own]))
-        gs[group] = cast(grad, a[0].dtype).contiguous()
-    a_grads = _products({g: (gs[g], b[g].mT) for g in gs if a_wanted[g]}, len(a))
-    b_grads = _products({g: (a[g].mT, gs[g]) for g in gs if b_wanted[g]}, len(a))
+        gs[group] = cast(grad, factor_dtype(a[0], b[0])).contiguous()
+    a_grads = _products({g: (gs[g], conjugate(b[g]).mT) for g in gs if a_wanted[g]}, len(a))
+    b_grads = _products({g: (conjugate(a[g]).mT, gs[g]) for g in gs if b_wanted[g]}, len(a))
     like = next(iter(gs.values()))
     return [
-        like.new_zeros(x.shape, dtype=x.dtype) if wants and grad is None else grad
+        real_like(grad, x)
+        if grad is not None
+        else like.new_zeros(x.shape, dtype=x.dtype)
+        if wants
+        else None
         for x, wants, grad in zip(
             a + b + ds, flatten(wanted), a_grads + b_grads + d_grads, strict=True
         )
@@ -121,7 +135,7 @@ def _products(
 
 def _tangent(inputs: Inputs, tangents: Sequence[Any]) -> list[Tensor]:
     (a, b, ds, epilogue, out_dtype, *_), (da, db, d_tangents) = inputs, tangents
-    dtype, groups = result_dtype(a[0], out_dtype), len(a)
+    dtype, groups = result_dtype(a[0], b[0], out_dtype), len(a)
     exact = _steps.exact_dtype(dtype)
     products = once(lambda: call(a, b, out_dtype=exact))
     lefts = _products({g: (x, b[g]) for g, x in enumerate(da) if x is not None}, groups, exact)

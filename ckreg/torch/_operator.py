@@ -58,6 +58,11 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def any_complex(tensors: Iterable[Tensor]) -> bool:
+    """Autocast leaves those alone, and so must leave the real operands that go with them."""
+    return any([tensor.is_complex() for tensor in tensors])  # noqa: C419 (it is quicker)
+
+
 def define(rules: Rules) -> Callable[[Inputs, Sequence[Tensor]], Any]:
     """Makes torch.ops.ckreg.<name>. Returns the way to call it: with its inputs, and with the
     tensors among them in order."""
@@ -110,13 +115,8 @@ def define(rules: Rules) -> Callable[[Inputs, Sequence[Tensor]], Any]:
 
 def _is_virtual(tensor: Tensor) -> bool:
     """Whether its values are not simply what lies in its memory, so the dispatcher must resolve
-    it. Autograd makes such gradients: negated, all zero, batched, or of a finished transform."""
-    return (
-        tensor.is_meta
-        or tensor.is_neg()
-        or tensor._is_zerotensor()
-        or not torch._C._has_storage(tensor)
-    )
+    it. Autograd makes such gradients: all zero, batched, or of a finished transform."""
+    return tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor)
 
 
 def _register(rules: Rules, record: Callable[..., Any]) -> Any:
@@ -156,7 +156,7 @@ def _autocast_kernel(rules: Rules, op: Any, key: str) -> Callable[..., Any]:
 
     def kernel(*inputs: Any) -> Any:
         tensors = rules.tensors(inputs)
-        for place in rules.factors(*inputs):
+        for place in () if any_complex(tensors) else rules.factors(*inputs):
             tensors[place] = autocast(tensors[place])
         with torch._C._ExcludeDispatchKeyGuard(keys):
             return op(*rules.with_tensors(inputs, tensors))

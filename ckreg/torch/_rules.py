@@ -67,8 +67,23 @@ def nest(form: Form, items: Sequence[Any]) -> list[Any]:
     return operands
 
 
-def result_dtype(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
-    return out_dtype or (torch.int32 if a.dtype == torch.int8 else a.dtype)
+def result_dtype(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    return out_dtype or (torch.int32 if a.dtype == torch.int8 else factor_dtype(a, b))
+
+
+def factor_dtype(a: Tensor, b: Tensor) -> torch.dtype:
+    """In which a result's gradient is multiplied."""
+    return b.dtype if b.dtype.is_complex else a.dtype
+
+
+def conjugate(x: Tensor) -> Tensor:
+    """`x.conj` takes a microsecond even when it has nothing to do."""
+    return x.conj() if x.dtype.is_complex else x
+
+
+def real_like(grad: Tensor, x: Tensor) -> Tensor:
+    """The part of a gradient that a real `x` can follow."""
+    return grad.real if grad.dtype.is_complex and not x.dtype.is_complex else grad
 
 
 def once(compute: Callable[..., Any]) -> Callable[..., Any]:

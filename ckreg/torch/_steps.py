@@ -20,7 +20,7 @@ from ckreg.contracts._elementwise import (
     parse_epilogue,
     split_gate,
 )
-from ckreg.torch._rules import is_known, once
+from ckreg.torch._rules import conjugate, is_known, once, real_like
 
 
 def _through_silu(grad: Tensor, x: Tensor) -> Tensor:
@@ -207,7 +207,7 @@ def summed_like(grad: Tensor | None, tensor: Tensor) -> Tensor | None:
     """The gradient of a tensor that was broadcast."""
     if grad is None:
         return None
-    sizes = zip(grad.shape, tensor.shape, strict=False)
+    grad, sizes = real_like(grad, tensor), zip(grad.shape, tensor.shape, strict=False)
     if grad.ndim != tensor.ndim or not all(is_known(own == size) for own, size in sizes):
         grad = grad.to(torch.promote_types(grad.dtype, tensor.dtype)).sum_to_size(tensor.shape)
     return grad.to(tensor.dtype)
@@ -247,8 +247,8 @@ def _gradients(
             x = values()[index]
             grad = _THROUGH[step.op](grad.to(x.dtype), x)
         elif step.op == "multiply":
-            d_grads[d] = grad * values()[index] if wanted[d] else None
-            grad = grad * ds[d]
+            d_grads[d] = grad * conjugate(values()[index]) if wanted[d] else None
+            grad = grad * conjugate(ds[d])
         else:
             if step.reads_tensor and wanted[d]:
                 d_grads[d] = _times(step.beta, grad) if step.beta else torch.zeros_like(grad)

@@ -10,7 +10,7 @@ from ckreg.checking._harness import GUARD_BYTES
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._arrays import ALIGNMENT, Buffer, Slot, check_device, poison
 from ckreg.memory._allocation import check_fits
-from ckreg.memory._dtypes import NUMPY, is_integer
+from ckreg.memory._dtypes import NUMPY, PARTS, is_integer
 from ckreg.memory._tensor import Tensor, view
 
 _DISTINCT_VALUES = 262_147  # a prime, so that their repetition lines up with no stride
@@ -66,6 +66,8 @@ def _regions(tensors: list[Tensor]) -> list[tuple[int, int, list[int]]]:
 
 
 def _random_bytes(dtype: str, count: int, seed: int) -> NDArray[np.uint8]:
+    if dtype in PARTS:
+        return _random_bytes(PARTS[dtype], 2 * count, seed)
     values: NDArray[Any]
     values = 2 * np.random.default_rng(seed).random(min(count, _DISTINCT_VALUES), np.float32) - 1
     if is_integer(dtype):  # by way of int8, since a negative float has no unsigned value

@@ -44,6 +44,11 @@ instances:
     params: {core: staged}
     run_on_hardware: true
 
+  - family: wmma_contraction
+    target: [cpu-avx512, cpu-avx2, cpu-generic]
+    name: complex
+    params: {core: complex}
+    run_on_hardware: true
   # NVIDIA. docs/nvidia.md says what the parameters mean.
   - family: wmma_contraction
     target: sm_90a
@@ -105,6 +110,11 @@ instances:
     params: {core: [direct, staged]}
     run_on_hardware: true
 
+  - family: wmma_contraction
+    target: sm_90a
+    name: complex
+    params: {core: complex_tiles}
+    run_on_hardware: true
   # AMD. A CDNA wave has 64 lanes of 512 registers, and an RDNA wave has 32 lanes of 256.
   - family: wmma_contraction
     target: [gfx90a, gfx942, gfx950]

@@ -34,6 +34,11 @@ instances:
     params: {core: packed, mr: 4, nr: 12, pipeline: v1, stream_rows: 32, dtypes: all}
     run_on_hardware: true
 
+  - family: xdl_grouped
+    target: [cpu-avx512, cpu-avx2, cpu-generic]
+    name: complex
+    params: {core: complex}
+    run_on_hardware: true
   # NVIDIA. docs/nvidia.md says what the parameters mean.
   - family: xdl_grouped
     target: sm_90a
@@ -90,6 +95,11 @@ instances:
     params: {core: staged}
     run_on_hardware: true
 
+  - family: xdl_grouped
+    target: sm_90a
+    name: complex
+    params: {core: complex_tiles}
+    run_on_hardware: true
   # AMD. A CDNA wave has 64 lanes of 512 registers, and an RDNA wave has 32 lanes of 256.
   - family: xdl_grouped
     target: [gfx90a, gfx942]

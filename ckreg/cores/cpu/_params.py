@@ -6,6 +6,7 @@ from ckreg.contracts._family import Params
 from ckreg.contracts._targets import Target
 from ckreg.cores._capabilities import FLOATS, general
 from ckreg.cores._gemm import Gemm
+from ckreg.cores.cpu._complex import Complex
 from ckreg.cores.cpu._cost import Costs
 from ckreg.cores.cpu._direct import Direct
 
@@ -48,4 +49,4 @@ class Stream(_Core, frozen=True, tag_field="core", tag="stream"):
         return 0.999 * costs.seconds(costs.streamed)  # first, where the others would only stream
 
 
-CpuParams = Packed | Stream | Direct
+CpuParams = Packed | Stream | Direct | Complex

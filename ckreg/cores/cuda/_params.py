@@ -23,6 +23,7 @@ from ckreg.cores._codes import DTYPES
 from ckreg.cores._gemm import CHEAP_ACTIVATIONS, Gemm, Integers, K, M, N, once_for_each
 from ckreg.cores.cuda import _cost, _s8, _tma
 from ckreg.cores.cuda._box import Box
+from ckreg.cores.cuda._complex import ComplexTiles
 from ckreg.cores.cuda._direct import Direct
 from ckreg.cores.cuda._dmma import Dmma
 from ckreg.memory._cards import Card
@@ -251,7 +252,7 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
         return _cost.small(gemm, tiling)
 
 
-CudaParams = Gather | Tma | TmaS8 | Dmma | Panels | Stacks | Small | Box | Direct
+CudaParams = Gather | Tma | TmaS8 | Dmma | Panels | Stacks | Small | Box | Direct | ComplexTiles
 
 
 def _in_chunks(gemm: Gemm, tensor: int, mode: int | Integers) -> NDArray[np.bool_]:

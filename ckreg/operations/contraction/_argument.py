@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy._core.einsumfunc import einsum as numpy_einsum  # a program may replace numpy.einsum
 
 from ckreg.contracts._argument import Argument, Index
 from ckreg.contracts._buckets import bucket
@@ -79,7 +80,7 @@ class Contraction(Product):
     def _terms(self) -> Iterator[Term]:
         k = math.prod(n for label, n in self.einsum.sizes.items() if label not in self.einsum.e)
         small = self.flops <= 2**20
-        multiply = functools.partial(np.einsum, self.spec) if small else self._by_matmul
+        multiply = functools.partial(numpy_einsum, self.spec) if small else self._by_matmul
         yield Term([self.a.numpy()], [self.b.numpy()], [d.numpy() for d in self.ds], k, multiply)
 
     def _by_matmul(self, a: Array, b: Array) -> Array:
@@ -92,7 +93,7 @@ class Contraction(Product):
 
         def rearranged(x: Array, labels: Sequence[str], wanted: Sequence[str]) -> Array:
             number = list(sizes).index
-            return np.asarray(np.einsum(x, list(map(number, labels)), list(map(number, wanted))))
+            return np.asarray(numpy_einsum(x, list(map(number, labels)), list(map(number, wanted))))
 
         def matrices(x: Array, labels: Sequence[str], rows: list[str], columns: list[str]) -> Array:
             x = np.broadcast_to(x, [sizes[label] for label in labels])

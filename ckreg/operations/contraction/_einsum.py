@@ -1,12 +1,15 @@
-"""Reads a two-operand einsum as NumPy does."""
+"""Reads the subscripts of an einsum as NumPy does."""
 
+import collections
+import itertools
 import string
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
 
 Labels = tuple[str, ...]
+Shapes = dict[str, Sequence[int]]  # by the names of their operands
 MOST_SPEC_CHARACTERS = 1000
 MOST_AXES = 64  # as in NumPy
 _ELLIPSIS = "..."
@@ -23,6 +26,13 @@ class Einsum(NamedTuple):
 
 def split(spec: str) -> tuple[Labels, Labels, Labels | None]:
     """The subscripts of A, B and, if the spec gives them, the result."""
+    terms, output = _terms(spec)
+    if len(terms) != 2:
+        raise ArgumentError(f"spec {spec!r} has {len(terms)} operand(s), and two are supported")
+    return terms[0], terms[1], output
+
+
+def _terms(spec: str) -> tuple[list[Labels], Labels | None]:
     if not isinstance(spec, str):
         raise ArgumentTypeError(f"spec is a {type(spec).__name__}; expected text such as 'ik,kj'")
     if len(spec) > MOST_SPEC_CHARACTERS:
@@ -31,9 +41,7 @@ def split(spec: str) -> tuple[Labels, Labels, Labels | None]:
         )
     operands, arrow, output = spec.replace(" ", "").partition("->")
     terms = [_subscripts(spec, term) for term in operands.split(",")]
-    if len(terms) != 2:
-        raise ArgumentError(f"spec {spec!r} has {len(terms)} operand(s), and two are supported")
-    return terms[0], terms[1], _subscripts(spec, output) if arrow else None
+    return terms, _subscripts(spec, output) if arrow else None
 
 
 def _subscripts(spec: str, term: str) -> Labels:
@@ -48,33 +56,82 @@ def _subscripts(spec: str, term: str) -> Labels:
 
 
 def parse(spec: str, a_shape: Sequence[int], b_shape: Sequence[int]) -> Einsum:
-    a_term, b_term, e_term = split(spec)
-    _check_axes("a", len(a_shape))
-    _check_axes("b", len(b_shape))
-    a, b = _name_axes(spec, "a", a_term, a_shape), _name_axes(spec, "b", b_term, b_shape)
-    sizes = _sizes("a", a, a_shape)
-    for label, size in _sizes("b", b, b_shape).items():
-        if sizes.get(label, 1) == 1:
-            sizes[label] = size
-        elif size not in (1, sizes[label]):
-            raise ArgumentError(f"{_call(label)} has size {sizes[label]} in a and {size} in b")
+    a, b, output = split(spec)
+    (a, b), e, sizes = _named(spec, (a, b), output, {"a": a_shape, "b": b_shape})
+    return Einsum(a, b, e, sizes)
+
+
+def parse_any(spec: str, shapes: Sequence[Sequence[int]]) -> tuple[tuple[Labels, ...], Labels]:
+    """The indices of any number of operands, and of the result."""
+    given, output = _terms(spec)
+    if len(given) != len(shapes):
+        raise ArgumentError(f"spec {spec!r} has {len(given)} operand(s), but {len(shapes)} came")
+    return _named(spec, given, output, _by_name(shapes))[:2]
+
+
+def index_sizes(terms: Sequence[Labels], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for term, shape in zip(terms, shapes, strict=True):
+        for label, size in zip(term, shape, strict=True):
+            if sizes.setdefault(label, size) != size:
+                return _broadcast_sizes(terms, _by_name(shapes))
+    return sizes
+
+
+def spelt(terms: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> str:
+    """With a letter for each label, so with no `...`."""
+    labels = dict.fromkeys(itertools.chain(*terms))
+    if len(labels) > len(string.ascii_letters):
+        raise ArgumentError(f"{len(labels)} indices are more than there are letters for")
+    letter = dict(zip(labels, string.ascii_letters, strict=False)).__getitem__
+    *given, result = ["".join(map(letter, term)) for term in (*terms, output)]
+    return f"{','.join(given)}->{result}"
+
+
+def _by_name(shapes: Sequence[Sequence[int]]) -> Shapes:
+    return {f"operand {place}": shape for place, shape in enumerate(shapes)}
+
+
+def _named(
+    spec: str, given: Sequence[Labels], output: Labels | None, shapes: Shapes
+) -> tuple[tuple[Labels, ...], Labels, dict[str, int]]:
+    for name, shape in shapes.items():
+        _check_axes(name, len(shape))
+    pairs = zip(given, shapes.items(), strict=True)
+    terms = tuple(_name_axes(spec, name, term, shape) for term, (name, shape) in pairs)
+    sizes = _broadcast_sizes(terms, shapes)
 
     dotted = _dotted(sum(label.startswith(_ELLIPSIS) for label in sizes))
-    if e_term is None:
-        once = sorted(label for label in a + b if (a + b).count(label) == 1 and label not in dotted)
+    if output is None:
+        uses = collections.Counter(itertools.chain(*terms))
+        once = sorted(label for label in uses if uses[label] == 1 and label not in dotted)
         _check_axes("the result", len(dotted) + len(once))
-        return Einsum(a, b, (*dotted, *once), sizes)
-    if dotted and _ELLIPSIS not in e_term:
+        return terms, (*dotted, *once), sizes
+    if dotted and _ELLIPSIS not in output:
         raise ArgumentError(f"spec {spec!r} has '...' in an operand, so its output needs '...' too")
-    e = _replace_dots(e_term, dotted)
+    e = _replace_dots(output, dotted)
     _check_axes("the result", len(e))
     for label in e:
         if label not in sizes:
             known = ", ".join(f"{name}={size}" for name, size in sizes.items())
-            raise ArgumentError(f"output index {label!r} is in neither operand; they have {known}")
+            none = "neither" if len(terms) == 2 else "no"
+            raise ArgumentError(f"output index {label!r} is in {none} operand; they have {known}")
         if e.count(label) > 1:
             raise ArgumentError(f"index {label!r} appears twice in the output of {spec!r}")
-    return Einsum(a, b, e, sizes)
+    return terms, e, sizes
+
+
+def _broadcast_sizes(terms: Sequence[Labels], shapes: Shapes) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    owners: dict[str, str] = {}
+    for term, (name, shape) in zip(terms, shapes.items(), strict=True):
+        for label, size in _sizes(name, term, shape).items():
+            if sizes.get(label, 1) == 1:
+                sizes[label], owners[label] = size, name
+            elif size not in (1, sizes[label]):
+                first = f"{sizes[label]} in {owners[label]}"
+                raise ArgumentError(f"{_call(label)} has size {first} and {size} in {name}")
+    return sizes
 
 
 def _check_axes(name: str, count: int) -> None:

@@ -14,7 +14,7 @@ from ckreg.contracts._argument import Argument, Index
 from ckreg.contracts._buckets import ROW_BITS, bucket
 from ckreg.contracts._elementwise import Array, gate_and_up, parse_combination, split_gate
 from ckreg.contracts._sampling import ALL, cut, every_few
-from ckreg.memory._dtypes import FLOATS, is_integer
+from ckreg.memory._dtypes import COMPLEX, FLOATS, is_integer
 from ckreg.memory._tensor import Tensor, view
 from ckreg.operations._product import (
     Product,
@@ -72,6 +72,12 @@ class GroupedGemmFixedNK(Product):
         epilogue, self.gate = split_gate(epilogue)
         if self.gate:
             self._check_gate(x, w)
+        for tensor in x, w:
+            if tensor.dtype in COMPLEX:
+                raise ArgumentTypeError(
+                    f"{tensor.name} is {tensor.dtype}; only grouped_gemm and contract take complex "
+                    "numbers"
+                )
         self._set_options(x.dtype, w.dtype, d_views, epilogue, k_batch)
         if is_integer(x.dtype) and (self.a_steps or self.b_steps):
             raise ArgumentTypeError(f"a_op and b_op need a floating-point a, and a is {x.dtype}")

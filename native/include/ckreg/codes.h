@@ -16,9 +16,11 @@ enum class DType : int64_t {
   i8 = 4,
   i32 = 5,
   i64 = 6,
+  c64 = 7,
+  c128 = 8,
 };
 CKREG_INLINE constexpr bool is_named(DType x) {
-  return x == DType::f16 || x == DType::bf16 || x == DType::f32 || x == DType::f64 || x == DType::i8 || x == DType::i32 || x == DType::i64;
+  return x == DType::f16 || x == DType::bf16 || x == DType::f32 || x == DType::f64 || x == DType::i8 || x == DType::i32 || x == DType::i64 || x == DType::c64 || x == DType::c128;
 }
 CKREG_INLINE constexpr bool is_half(DType x) {
   return x == DType::f16 || x == DType::bf16;
@@ -29,8 +31,11 @@ CKREG_INLINE constexpr bool is_floating(DType x) {
 CKREG_INLINE constexpr bool is_integer(DType x) {
   return x == DType::i8 || x == DType::i32 || x == DType::i64;
 }
+CKREG_INLINE constexpr bool is_complex(DType x) {
+  return x == DType::c64 || x == DType::c128;
+}
 CKREG_INLINE constexpr int size_of(DType x) {
-  return 0x8418422u >> 4 * int(x) & 15;
+  return 1 << (0433203211u >> 3 * int(x) & 7);
 }
 
 enum class Op : int64_t {

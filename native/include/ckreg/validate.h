@@ -37,6 +37,8 @@ inline bool cores_load(DType dtype, bool integer_sums) {
     case DType::i32:
       return true;
     case DType::i64:
+    case DType::c64:
+    case DType::c128:
       break;
   }
   return false;

@@ -56,7 +56,9 @@ CKREG_INLINE void with_dtype(DType type, Body body) {
       return body.template operator()<DType::i8>();
     case DType::i32:
       return body.template operator()<DType::i32>();
-    case DType::i64:  // refused by validate_for_cores
+    case DType::i64:  // these are refused by validate_for_cores
+    case DType::c64:
+    case DType::c128:
       return;
   }
 }

@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 
+#include "ckreg/cuda/complex_core.cuh"
 #include "ckreg/cuda/copy_core.cuh"
 #include "ckreg/cuda/dmma_core.cuh"
 #include "ckreg/cuda/gather_core.cuh"
@@ -64,6 +65,8 @@ template <class Schedule, class Params>
 Kernel* make_kernel(const Problem& problem) {
   if constexpr (Params::core == "staged") {
     return new CopyKernel<Params>(problem);
+  } else if constexpr (Params::core == "complex_tiles") {
+    return complex::make_kernel<Schedule>(problem);
   } else {
     return make_product<Schedule, Params>(problem);
   }

@@ -13,6 +13,7 @@ from ._modes import Mode, arrange
 class WmmaContraction(NativeFamily):
     name = "wmma_contraction"
     operation = ckreg.Contraction
+    features = "complex64", "complex128"
     kernels = importlib.import_module("._kernels", __package__)
 
     @classmethod
@@ -42,4 +43,5 @@ class WmmaContraction(NativeFamily):
             strides=np.array([mode.strides for mode in modes], np.int64).T[None],
             epilogue=argument.epilogue,
             k_batch=argument.k_batch,
+            any_rank=True,
         )

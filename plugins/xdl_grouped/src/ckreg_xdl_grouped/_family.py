@@ -13,6 +13,7 @@ _M, _N, _K = 1, 2, 3  # the modes of a group, after its single batch
 class XdlGrouped(NativeFamily):
     name = "xdl_grouped"
     operation = ckreg.GroupedGemm
+    features = "complex64", "complex128"
     kernels = importlib.import_module("._kernels", __package__)
 
     @classmethod

@@ -1,0 +1,1 @@
+"""einsum of any number of operands, as a series of contractions."""
