@@ -60,6 +60,8 @@ def test_seeded_problems(device, schema, seed):
         ("kg,kg->g", {"g": 600, "k": 300}),
         ("ij,ji->ij", {"i": 130, "j": 290}),
         ("ij,ij->", {"i": 130, "j": 290}),
+        ("gij,ji->g", {"g": 3, "i": 130, "j": 290}),
+        ("mk,k->m", {"m": 700, "k": 900}),
         ("mxk,kn->mn", {"m": 40, "x": 7, "k": 20, "n": 50}),
     ],
 )

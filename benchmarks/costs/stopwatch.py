@@ -76,4 +76,4 @@ class _Operands(ckreg.Arrays):
 @functools.cache
 def _random_values(dtype: torch.dtype, device: str) -> torch.Tensor:
     values = torch.empty(_DISTINCT_VALUES, device=device).uniform_(-1, 1)
-    return (values if dtype.is_floating_point else 127 * values).to(dtype)
+    return (127 * values if dtype == torch.int8 else values).to(dtype)

@@ -12,11 +12,13 @@ from ckreg.contracts._targets import Target, card_for
 from ckreg.cores import _complex
 from ckreg.cores._codes import DTYPES
 from ckreg.cores._constants import Constants
-from ckreg.cores._gemm import BATCH, Gemm
+from ckreg.cores._gemm import BATCH, Gemm, K
 from ckreg.memory._cards import Card
 
 _CONSTANTS = Constants(Path(__file__).with_name("complex.json"))
 _HEIGHTS, _TILE, _STEP, _SECTOR = (16, 64), 4096, 8, 32  # of complex_core.cuh
+_THREADS, _BLOCKS = 256, 4  # of a block, and on a multiprocessor
+_LEAST_TERMS = 8  # for each thread of a split sum
 _SLOW_FLOAT64 = 30  # times slower, on a card that was made so
 
 
@@ -57,10 +59,19 @@ def _forms(gemm: Gemm, card: Card) -> Iterator[tuple[float, Gemm]]:
             form = dataclasses.replace(tiled, family_words=(height,))
             yield seconds(float(tiles @ each), latency), form
     if contraction:
-        form = _complex.in_sums(gemm)
-        # The lines of memory that a warp's load of each operand touches.
-        steps = abs(form.strides[0, :2, 0]) * [a_size, size]
-        spread = float(steps.clip(max=4 * _SECTOR).sum()) / _SECTOR
-        term = product + c.term + c.term_spread * spread
+        form, results = _complex.in_sums(gemm), batches[0] * m[0] * n[0]
+        # The sectors between the terms of neighbouring threads, along the results and along K.
+        steps = abs(form.strides[0, :2]).T * [a_size, size]
+        spreads = steps.clip(max=4 * _SECTOR).sum(axis=1) / _SECTOR
+        term = product + c.term + c.term_spread * spreads[0]
         each = c.result + c.result_mode * form.ranks[BATCH] + k[0] * term
-        yield seconds(batches[0] * m[0] * n[0] * each, k[0] * c.term_latency), form
+        yield seconds(results * each, k[0] * c.term_latency), form
+
+        if k[0] >= _THREADS and results:
+            wanted = _BLOCKS * card.multiprocessors / results
+            splits = max(int(min(wanted, k[0] / _THREADS / _LEAST_TERMS)), 1)
+            term = product + c.term + c.term_spread * spreads[form.modes(K).start]
+            term += c.term_mode * (form.ranks[K] - 1)
+            latency = k[0] / splits / _THREADS * c.term_latency + c.start * (splits > 1)
+            together = dataclasses.replace(form, family_words=(0, splits))
+            yield seconds(results * (splits * c.shared_sum + k[0] * term), latency), together

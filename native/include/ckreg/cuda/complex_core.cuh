@@ -1,6 +1,6 @@
-// The complex core. An element is worth four multiplications, which pays for loading each through a
-// table of offsets, so any strides and any number of modes run at one speed. It has two kernels:
-// one of tiles, and one for results that share nothing.
+// The complex core. An element is worth four multiplications, which pays for loading each through
+// a table of offsets, so any strides and any number of modes run at one speed. It multiplies tiles,
+// or gives results that share nothing a thread or some blocks each.
 #pragma once
 
 #include "ckreg/complex.h"
@@ -222,6 +222,73 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
+template <class T>
+CKREG_DEVICE void store_result(const Problem& problem, int64_t batch, Complex<T> sum) {
+  const Group group = problem.group(0);
+  Complex<T>* const e = reinterpret_cast<Complex<T>*>(group.base(problem.e()));
+  e[group.modes(problem.e(), kBatch).offset(batch)] = finished(problem, group, sum, batch, 0, 0);
+}
+
+// The same for long sums: a block for each of a batch's `splits`.
+template <class T, class Left>
+__global__ void __launch_bounds__(kThreads, 4)
+    sum_together(const __grid_constant__ ProblemParameter parameter, int64_t results, int64_t depth,
+                 int64_t splits, Complex<T>* partial) {
+  __shared__ int64_t words[ProblemParameter::kWords];
+  __shared__ Complex<T> of_warps[kThreads / 32];
+  parameter.copy_words<kThreads>(words);
+  const Problem problem = parameter.view(false, words);
+  const int64_t share = round_up(ceil_div(depth, splits), kThreads);
+  for (int64_t unit = blockIdx.x; unit < results * splits; unit += gridDim.x) {
+    __syncthreads();
+    const Group group = problem.group(0);
+    const Modes in_a = group.modes(kA, kK), in_b = group.modes(kB, kK);
+    int64_t batch = unit;
+    const int64_t begin = take_coordinate(batch, splits) * share,
+                  end = lesser(begin + share, depth);
+    const Left* const a =
+        reinterpret_cast<const Left*>(group.base(kA)) + group.modes(kA, kBatch).offset(batch);
+    const Complex<T>* const b =
+        reinterpret_cast<const Complex<T>*>(group.base(kB)) + group.modes(kB, kBatch).offset(batch);
+    Complex<T> sum = {};
+    if (in_a.rank == 1) {
+      const int64_t a_step = *in_a.stride, b_step = *in_b.stride;
+#pragma unroll 4
+      for (int64_t k = begin + threadIdx.x; k < end; k += kThreads)
+        multiply_add(sum, a[k * a_step], b[k * b_step]);
+    } else {
+      for (int64_t k = begin + threadIdx.x; k < end; k += kThreads)
+        multiply_add(sum, a[in_a.offset(k)], b[in_b.offset(k)]);
+    }
+
+    for (int lane = 16; lane; lane /= 2) {
+      sum.re += __shfl_xor_sync(kWholeWarp, sum.re, lane);
+      sum.im += __shfl_xor_sync(kWholeWarp, sum.im, lane);
+    }
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      for (int warp = 1; warp < kThreads / 32; ++warp) multiply_add(sum, T(1), of_warps[warp]);
+      if (splits > 1)
+        partial[unit] = sum;
+      else
+        store_result(problem, batch, sum);
+    }
+  }
+}
+
+template <class T>
+__global__ void add_splits(const __grid_constant__ ProblemParameter parameter, int64_t results,
+                           int64_t splits, const Complex<T>* partial) {
+  const int64_t batch = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (batch >= results) return;
+  Complex<T> sum = {};
+#pragma unroll 16
+  for (int64_t split = 0; split < splits; ++split)
+    multiply_add(sum, T(1), partial[batch * splits + split]);
+  store_result(parameter.view(false), batch, sum);
+}
+
 // The workspace holds the problem, if it is too long to be a parameter, and then `more_bytes`.
 class TabledKernel : public Kernel {
  public:
@@ -281,24 +348,39 @@ class TilesKernel final : public TabledKernel {
   const Schedule schedule_;
 };
 
+// The family's second word is the blocks for each sum, or zero for a thread.
 template <class T, class Left>
 class SumsKernel final : public TabledKernel {
  public:
   explicit SumsKernel(const Problem& problem)
-      : TabledKernel(problem), most_blocks_(32 * multiprocessors(problem)) {}
+      : TabledKernel(problem),
+        results_(problem.group(0).extent(kBatch)),
+        depth_(problem.group(0).extent(kK)),
+        splits_(problem.header->family[1]),
+        most_blocks_(32 * multiprocessors(problem)) {
+    if (splits_ > 1) more_bytes_ = results_ * splits_ * sizeof(Complex<T>);
+  }
 
   void launch(const Buffers& buffers) const override {
-    const int64_t results = problem_.group(0).extent(kBatch);
-    if (!results) return;
+    if (!results_) return;
     const DeviceScope scope(problem_);
-    const unsigned blocks = lesser(ceil_div(results, kThreads), most_blocks_);
-    sum_each<T, Left><<<blocks, kThreads, 0, static_cast<cudaStream_t>(buffers.stream)>>>(
-        parameter(buffers), results, problem_.group(0).extent(kK));
+    const auto stream = static_cast<cudaStream_t>(buffers.stream);
+    const ProblemParameter problem = parameter(buffers);
+    const int64_t wanted = splits_ ? results_ * splits_ : ceil_div(results_, kThreads);
+    const unsigned blocks = lesser(wanted, most_blocks_);
+    auto* const partial = reinterpret_cast<Complex<T>*>(buffers.workspace + problem_bytes_);
+    if (splits_)
+      sum_together<T, Left>
+          <<<blocks, kThreads, 0, stream>>>(problem, results_, depth_, splits_, partial);
+    else
+      sum_each<T, Left><<<blocks, kThreads, 0, stream>>>(problem, results_, depth_);
+    if (splits_ > 1)
+      add_splits<<<ceil_div(results_, 32), 32, 0, stream>>>(problem, results_, splits_, partial);
     check(cudaGetLastError());
   }
 
  private:
-  const int64_t most_blocks_;
+  const int64_t results_, depth_, splits_, most_blocks_;
 };
 
 // The family's first word is the height of a tile.
