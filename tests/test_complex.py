@@ -63,6 +63,9 @@ def test_seeded_problems(device, schema, seed):
         ("gij,ji->g", {"g": 3, "i": 130, "j": 290}),
         ("mk,k->m", {"m": 700, "k": 900}),
         ("mxk,kn->mn", {"m": 40, "x": 7, "k": 20, "n": 50}),
+        ("xmk,kny->mn", {"m": 40, "x": 7, "k": 20, "n": 50, "y": 19}),
+        ("mk,nk->mn", {"m": 20, "n": 9, "k": 5000}),
+        ("ij,i->ij", {"i": 30, "j": 77}),
     ],
 )
 def test_sizes_of_several_blocks(device, a, b, spec, sizes):

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from support import ROOT, assert_equal, bfloat16, on, run_alone, whole, wide
 
 import ckreg
-from ckreg._einsum import _function, _small, _steps
+from ckreg._einsum import _pairs, _small, _steps
 
 A, B, C = (whole(shape, np.float64) for shape in [(3, 4), (4, 5), (5, 2)])
 
@@ -170,8 +170,8 @@ def test_each_spelling_of_optimize(optimize):
 
 
 def test_the_order_is_opt_einsums_and_intermediate_results_suit_the_next_step(monkeypatch):
-    specs, pair = [], _function._pair
-    monkeypatch.setattr(_function, "_pair", lambda *given: specs.append(given[0]) or pair(*given))
+    specs, pair = [], _small.SmallPairs.contract
+    monkeypatch.setattr(_small.SmallPairs, "contract", lambda *x: specs.append(x[1]) or pair(*x))
     big, thin = whole((30, 30), float), whole((30, 2), float)
     assert_equal(ckreg.einsum("ij,jk,kl->li", big, big, thin), (big @ big @ thin).T)
     assert specs == ["ab,bc->ca", "ab,cb->ca"]
@@ -199,7 +199,7 @@ assert_equal(dots, (x * x).sum(1))
 
 def test_what_is_remembered_of_shapes_is_bounded(monkeypatch):
     monkeypatch.setattr(_small, "_REMEMBERED_SHAPES", 16)
-    monkeypatch.setattr(_function, "_small", None)
+    monkeypatch.setattr(_pairs, "_small", None)
     monkeypatch.setattr(_steps._steps, "_capacity", 48)
     x = np.ones(2000)
 
@@ -312,8 +312,9 @@ def test_as_a_backend(monkeypatch, device, library):
     )
     spec, shapes = opt_einsum.testing.rand_equation(8, 3, n_out=2, d_max=3, seed=1, global_dim=True)
     arrays = [whole(shape, np.complex128, seed) for seed, shape in enumerate(shapes)]
-    pairs, pair = [], _function._pair
-    monkeypatch.setattr(_function, "_pair", lambda *given: pairs.append(1) or pair(*given))
+    pairs = []
+    monkeypatch.setattr(_small.SmallPairs, "contract", lambda *_: None)
+    monkeypatch.setattr(_pairs, "contract", lambda *x: pairs.append(1) or ckreg.contract(*x))
     result = contract(spec, *(on(device, x) for x in arrays), backend="ckreg")
     assert_equal(result, opt_einsum.contract(spec, *arrays))
     assert len(pairs) >= 7

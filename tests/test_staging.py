@@ -59,7 +59,12 @@ def test_every_recipe_computes_its_problem(schema, device):
             continue
         gemm = family._as_run(argument)
         for recipe in _staging._recipes(gemm):
-            reaches = (np.diff(t.span())[0] // t.itemsize + 1 for t in recipe[-1].tensors)
+            tensors = next(each.tensors for each in recipe if not each.b_is_one)
+            reaches = (np.diff(t.span())[0] // t.itemsize + 1 for t in tensors)
+            for each in recipe:
+                last = (each.strides * (each.extents[:, None] - 1).clip(0)).sum(axis=2)
+                sizes = np.array([t.size for t in tensors])[each.slots]
+                assert (last < sizes)[each.slots >= len(gemm.tensors)].all(), problem
             memory = [random.integers(-3, 4, 2 * abs(n)).astype(np.float64) for n in reaches]
             expected = [each.copy() for each in memory]
             interpret([gemm], expected), interpret(recipe, memory)
@@ -84,6 +89,27 @@ def test_a_large_product_reaches_the_fast_core(problem):
     (product,) = (stage for stage in stages(problem, "sm_90a") if stage.core)
     assert _tma.refusal(product.gemm) is None
     assert product.core.params.__struct_config__.tag == "tma"
+
+
+ODD_COLUMNS = [
+    contraction("km,kn->mn", {"m": 4000, "n": 1003, "k": 136}),
+    contraction("mk,nk->mn", {"m": 4000, "n": 1003, "k": 136}, "float16", epilogue=["relu"]),
+    contraction("bmk,bxyk->bmxy", {"b": 3, "m": 2000, "x": 57, "y": 6, "k": 72}),
+    GroupedGemmProblem(m=[3000, 2000], n=[1001, 515], k=136, dtype="float16"),
+    GroupedGemmFixedNKProblem(m=[3000, 0, 2000], n=1001, k=136, dtype="bfloat16", unused_rows=3),
+]
+
+
+@pytest.mark.parametrize("problem", ODD_COLUMNS)
+def test_a_result_that_is_copied_leaves_by_the_copy_engine(problem):
+    *_, product, copy = stages(problem, "sm_90a")
+    assert copy.gemm.b_is_one and _tma.stores_hot(product.gemm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("problem", ODD_COLUMNS)
+def test_spare_columns_stay_in_the_temporaries(problem):
+    assert_right(problem, "cuda")
 
 
 @pytest.mark.parametrize("target", ["cpu-generic", "sm_80", "sm_90a"])

@@ -1,16 +1,15 @@
 """ckreg.einsum."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy._core.einsumfunc import einsum as numpy_einsum  # a program may replace numpy.einsum
 
-from ckreg._api import contract, default_factory
 from ckreg._einsum._arrays import PLAIN, NumPy, library_of
+from ckreg._einsum._pairs import are_ready, contract_pair, in_pairs
 from ckreg._einsum._promotion import DType, as_dtype, promoted
-from ckreg._einsum._small import SmallPairs
 from ckreg._einsum._steps import (
     Shapes,
     Step,
@@ -26,7 +25,6 @@ from ckreg.operations.contraction._einsum import index_sizes, spelt
 
 _ORDERS: dict[str | None, str] = {None: "K"} | {letter: letter.upper() for letter in "KACFkacf"}
 _spelt = functools.lru_cache(maxsize=1024)(spelt)
-_small: SmallPairs | None = None
 
 
 def einsum(
@@ -40,6 +38,16 @@ def einsum(
     """As numpy.einsum, on NumPy's, torch's or any DLPack arrays. The operands are always
     contracted in pairs, in the order that opt_einsum finds."""
     spec, operands = spec_and_operands(arguments)
+    usual = out is None and dtype is None and casting == "safe" and type(optimize) is bool
+    if (
+        usual
+        and len(operands) == 2
+        and are_ready(*operands)
+        and not _is_column_major(order, operands)
+    ):
+        x = contract_pair(spec, operands[0], operands[1])
+        return x if x.ndim or is_torch(x) else x[()]
+
     library = library_of(operands if out is None else [*operands, out])
     plain = library is PLAIN
     arrays = [x if plain and type(x) is np.ndarray else library.take(x) for x in operands]
@@ -78,7 +86,7 @@ def einsum(
             x, made = _by_numpy(library, steps, arrays), result
         else:
             as_it_is = written is not None and written == made == result
-            x = _in_pairs(_pair, steps, arrays, out if as_it_is else None)
+            x = in_pairs(contract_pair, steps, arrays, out if as_it_is else None)
 
     if made != result:
         x = library.convert(x, result)
@@ -112,34 +120,6 @@ def _is_column_major(order: str | None, arrays: Sequence[Any]) -> bool:
     return letter == "A" or not all(x.flags.c_contiguous for x in arrays)
 
 
-def _in_pairs(pair: Callable[..., Any], steps: list[Step], arrays: list[Any], out: Any) -> Any:
-    """The result is `out`, if that is given and lies apart from the last pair."""
-    for left, right, spec in steps[:-1]:
-        arrays.append(pair(spec, arrays[left], arrays[right]))
-        arrays[left] = arrays[right] = None  # which frees an intermediate result
-    left, right, spec = steps[-1]
-    if out is not None and not any(_may_overlap(out, x) for x in (arrays[left], arrays[right])):
-        return contract(spec, arrays[left], arrays[right], out=out)
-    return pair(spec, arrays[left], arrays[right])
-
-
-def _pair(spec: str, a: Any, b: Any) -> Any:
-    global _small
-    if type(a) is np.ndarray and type(b) is np.ndarray:
-        small, factory = _small, default_factory()
-        if not small or small.factory is not factory or small.plugins != factory.registry.plugins:
-            small = _small = SmallPairs(factory)
-        if (e := small.contract(spec, a, b)) is not None:
-            return e
-    return contract(spec, a, b)
-
-
-def _may_overlap(out: Any, x: Any) -> bool:
-    if is_torch(out):
-        return bool(out.untyped_storage().data_ptr() == x.untyped_storage().data_ptr())
-    return not isinstance(out, np.ndarray) or np.may_share_memory(out, x)
-
-
 def _by_numpy(library: NumPy, steps: list[Step], arrays: list[Any]) -> Any:
     """For a dtype that no instance has. NumPy's loops are exact in integers."""
     arrays = list(map(library.to_numpy, arrays))
@@ -147,4 +127,4 @@ def _by_numpy(library: NumPy, steps: list[Step], arrays: list[Any]) -> Any:
     def pair(spec: str, a: Any, b: Any) -> Any:
         return np.asarray(numpy_einsum(spec, a, b), a.dtype)
 
-    return library.from_numpy(_in_pairs(pair, steps, arrays, None))
+    return library.from_numpy(in_pairs(pair, steps, arrays, None))

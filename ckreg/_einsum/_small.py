@@ -30,7 +30,7 @@ _MOST_WORK = 2**24  # multiply-adds, times the bytes of an element
 _MOST_BYTES = 2**20  # of the three arrays
 _REMEMBERED_SHAPES = 1024
 _OWN_PLUGINS = "vendor", "wmma_contraction"
-_NAMES = {np.dtype(name): name for name in ("float32", "float64", *COMPLEX)}
+NAMES = {np.dtype(name): name for name in ("float32", "float64", *COMPLEX)}
 
 
 class _Launch(NamedTuple):
@@ -65,7 +65,7 @@ class SmallPairs:
         return e
 
     def _launch(self, spec: str, a: NDArray[Any], b: NDArray[Any]) -> _Launch | None:
-        a_name, b_name = _NAMES.get(a.dtype), _NAMES.get(b.dtype)
+        a_name, b_name = NAMES.get(a.dtype), NAMES.get(b.dtype)
         if a_name is None or b_name is None:
             return None
         shapes, dtype = (a.shape, b.shape), b.dtype if b_name in COMPLEX else a.dtype
@@ -75,7 +75,7 @@ class SmallPairs:
         if not (
             0 < math.prod(sizes.values()) * dtype.itemsize <= _MOST_WORK
             and a.nbytes + b.nbytes + math.prod(shape) * dtype.itemsize <= _MOST_BYTES
-            and (family := self._family(name := _NAMES[dtype]))
+            and (family := self._family(name := NAMES[dtype]))
         ):
             return None
 

@@ -1,9 +1,11 @@
 """What the complex cores of the CPU and of Hopper take, and the forms in which they run it."""
 
+import numpy as np
+
 from ckreg.cores._capabilities import AFFINE, Capabilities, Dtypes
 from ckreg.cores._gemm import Gemm, K
 from ckreg.cores._rearranging import by_stride, with_axes
-from ckreg.memory._dtypes import COMPLEX, PARTS
+from ckreg.memory._dtypes import COMPLEX, ITEMSIZE, PARTS
 
 _MOST_DS = 4  # kMostComplexDs in complex.h
 _WIDE = 64  # columns that fill a tile
@@ -30,6 +32,12 @@ def refusal(gemm: Gemm) -> str | None:
     if (ds := len(gemm.dtypes) - 3) > _MOST_DS:
         return f"there must be at most {_MOST_DS} ds, and there are {ds}"
     return None
+
+
+def bytes_held(gemm: Gemm) -> float:
+    """Of the elements that it reads and writes."""
+    counts = np.where(gemm.strides, gemm.extents[:, None], 1).prod(axis=2, dtype=float).sum(axis=0)
+    return float(counts @ [ITEMSIZE[dtype] for dtype in gemm.dtypes])
 
 
 def changes_sides(a: str, b: str, m: int, n: int) -> bool:

@@ -1,7 +1,7 @@
 """Rewrites a Gemm as several that are each quicker: sums and copies, around one product.
 
 Every Gemm of a recipe has the original's tensors and then the temporaries that it knows, and the
-last has them all. One with `b_is_one` is a sum or a copy.
+product has them all. One with `b_is_one` is a sum or a copy.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ckreg.cores._codes import DTYPES
@@ -21,6 +22,7 @@ Mask = NDArray[Any]  # of the groups
 Axes = list[list[int]]  # the modes of batch, M, N and K, the fastest first
 
 _VECTOR, _LINE = 16, 128  # bytes
+_COLUMNS = 8  # of 16 bits, in a vector
 _WORTHWHILE_RUN = 64  # bytes, for a core that gathers
 _BOX, _MOST_DIMENSIONS = 64, 5  # of the copy engine
 
@@ -113,9 +115,9 @@ def lone_modes(gemm: Gemm) -> tuple[list[int], list[int]]:
 
 def summed_first(gemm: Gemm, widen_both: bool) -> Recipe:
     """A 16-bit operand's sums are kept in float32. `widen_both` converts the other one too."""
-    dtype = "float64" if gemm.dtypes[0] == "float64" else "float32"
     recipe, axes, one = [], _axes(gemm), np.array([True])
     for place, lone in enumerate(lone_modes(gemm)):
+        dtype = "float32" if DTYPES[gemm.dtypes[place]].size == 2 else gemm.dtypes[place]
         if not lone and (not widen_both or gemm.dtypes[place] == dtype):
             continue
         extents = np.where(gemm.strides[:, place], gemm.extents, 1)
@@ -194,7 +196,9 @@ def misfits(gemm: Gemm, strict: bool, with_result: bool) -> tuple[Axes, dict[int
 
 
 def packed(gemm: Gemm, axes: Axes, copied: dict[int, Mask], strict: bool) -> Recipe:
-    recipe, after = [], []
+    recipe, after, b = [], [], gemm.b
+    if (widened := _to_widen(gemm, copied, strict)).any():
+        copied = copied | {b: copied.get(b, widened) | widened}
     for place in sorted(copied, key=lambda place: place == -1):
         groups, extents = copied[place], _extents_of(gemm, place)
         # Whole rows are the quickest to copy.
@@ -213,4 +217,27 @@ def packed(gemm: Gemm, axes: Axes, copied: dict[int, Mask], strict: bool) -> Rec
         else:
             recipe.append(_transfer(gemm, moved, place, groups, extents, []))
         gemm = moved
-    return [*recipe, gemm if gemm.ranks == (1, 1, 1, 1) else with_axes(gemm, axes), *after]
+    gemm = gemm if gemm.ranks == (1, 1, 1, 1) else with_axes(gemm, axes)
+    return [*recipe, _widened(gemm, widened) if widened.any() else gemm, *after]
+
+
+def _to_widen(gemm: Gemm, copied: dict[int, Mask], strict: bool) -> Mask:
+    """The copy engine stores only lines of whole vectors. A temporary has room for the columns that
+    complete them, and so must B. They hold anything, and are not copied out."""
+    _, m, n, k = gemm.work
+    none = np.zeros(len(n), bool)
+    if not strict or -1 not in copied or gemm.dtypes[-1] != gemm.dtypes[0]:
+        return none
+    if gemm.gate or gemm.b_steps or gemm.varies_along(N):
+        return none
+    cheap = copied.get(gemm.b, none) | (k <= m)
+    return np.asarray(copied[-1] & cheap & (n % _COLUMNS != 0) & (n > 1))
+
+
+def _widened(gemm: Gemm, groups: Mask) -> Gemm:
+    extents, tensors, column = gemm.extents.copy(), list(gemm.tensors), gemm.modes(N).start
+    extents[groups, column] += -extents[groups, column] % _COLUMNS
+    for group in np.flatnonzero(groups).tolist():
+        slot, step = gemm.slots[group, gemm.b], int(gemm.strides[group, gemm.b, column])
+        tensors[slot] = replace(tensors[slot], shape=(tensors[slot].size + _COLUMNS * step,))
+    return dataclasses.replace(gemm, tensors=tuple(tensors), extents=extents)

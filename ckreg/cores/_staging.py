@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Protocol
 
 from ckreg.contracts._family import Params
 from ckreg.contracts._targets import Target
-from ckreg.cores import _rearranging
+from ckreg.cores import _complex, _rearranging
 from ckreg.cores._capabilities import FLOATS, general
 from ckreg.cores._codes import DTYPES
 from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import Gemm, once_for_each
 from ckreg.cores._kernel import translated
 from ckreg.cores._rearranging import Recipe
+from ckreg.memory._dtypes import COMPLEX
 
 _CONSTANTS = Constants(Path(__file__).with_name("staging.json"))
 _CAPABILITIES = dataclasses.replace(general(*FLOATS, "int8"), a_steps=())
@@ -25,7 +26,7 @@ _LEAST_SIDE = 4  # a copy repays itself only if its elements are used several ti
 _SMALL = {"cpu": (8, 2**19), "cuda": (64, 2**26)}
 _ALIGNMENT = 256
 _RELUCTANCE = 1.03  # a near tie goes to the instance that needs no workspace
-_DIRECT = "direct", "loops"  # the cores that sum or copy one tensor, on a GPU and on a CPU
+_DIRECT = "direct", "loops", "complex"  # the cores that sum or copy one tensor
 
 
 class Staged(Params, frozen=True, tag_field="core", tag="staged"):
@@ -34,7 +35,7 @@ class Staged(Params, frozen=True, tag_field="core", tag="staged"):
 
     def refusal(self, gemm: Gemm) -> str | None:
         """The rules that do not depend on the family's other instances."""
-        if reason := _CAPABILITIES.refusal(gemm):
+        if reason := _complex.refusal(gemm) if _is_complex(gemm) else _CAPABILITIES.refusal(gemm):
             return reason
         if not gemm.extents.all(axis=1).any():
             return "staging is for a product that is not empty"
@@ -85,7 +86,8 @@ class Stager:
     def kernel(self, gemm: Gemm) -> "_Sequence":
         stages = self._best(gemm)
         kernels = [s.core._native(s.gemm) if s.core else self._copier(s.gemm) for s in stages]
-        return _Sequence(kernels, stages[-1].gemm.tensors[len(gemm.tensors) :])
+        product = next(stage.gemm for stage in stages if not stage.gemm.b_is_one)
+        return _Sequence(kernels, product.tensors[len(gemm.tensors) :])
 
     def _best(self, gemm: Gemm) -> list[_Stage]:
         plans = [list(map(self._stage, recipe)) for recipe in _recipes(gemm)]
@@ -129,9 +131,14 @@ def _is_copy(gemm: Gemm) -> bool:
     return gemm.b_is_one and not summed and gemm.dtypes[0] == gemm.dtypes[-1]
 
 
+def _is_complex(gemm: Gemm) -> bool:
+    return gemm.dtypes[0] in COMPLEX or gemm.dtypes[gemm.b] in COMPLEX
+
+
 def _sums_first(gemm: Gemm) -> bool:
-    floating = gemm.dtypes[0] == gemm.dtypes[gemm.b] != "int8"
-    return floating and any(_rearranging.lone_modes(gemm))
+    if _is_complex(gemm):  # of which only the CPU's core sums one tensor
+        return gemm.device == "cpu" and any(_rearranging.lone_modes(gemm))
+    return gemm.dtypes[0] == gemm.dtypes[gemm.b] != "int8" and any(_rearranging.lone_modes(gemm))
 
 
 def _is_strict(gemm: Gemm) -> bool:
@@ -140,6 +147,8 @@ def _is_strict(gemm: Gemm) -> bool:
 
 @once_for_each
 def _to_copy(gemm: Gemm) -> tuple[_rearranging.Axes, dict[int, _rearranging.Mask]] | None:
+    if _is_complex(gemm):  # whose cores are as quick in any layout
+        return None
     _, m, n, k = gemm.work
     # Near counts of rows get one answer.
     if min((n if gemm.ragged else m).max(), n.max(), k.max()) < _LEAST_SIDE:

@@ -41,7 +41,7 @@ def _forms(gemm: Gemm, card: Card) -> Iterator[tuple[float, Gemm]]:
     a_size, size = (DTYPES[dtype].size for dtype in tiled.dtypes[:2])
     slowness = _SLOW_FLOAT64 if card.slow_float64 and size == 16 else 1
     product = getattr(c, f"product_{size}") * slowness * a_size / size
-    moving = sum(tensor.size * tensor.itemsize for tensor in gemm.tensors) / c.bytes_per_second
+    moving = _complex.bytes_held(gemm) / c.bytes_per_second
     finishing = c.step * (len(gemm.dtypes) - 3) * float(batches @ (m * n))
 
     def seconds(working: float, latency: float) -> float:

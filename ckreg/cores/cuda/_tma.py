@@ -127,6 +127,7 @@ def stores_hot(gemm: Gemm) -> bool:
             return False
     strides, column = gemm.strides[:, -1], gemm.modes(N).start
     aligned = (strides[:, column] == 1) & ((strides % 8 != 0).sum(axis=1) == 1)
+    aligned &= gemm.work.n % 8 == 0
     return bool(aligned.mean() > 0.5) and _dimensions(gemm, -1, M, N) <= _MOST_DIMENSIONS
 
 
