@@ -58,6 +58,14 @@ def test_a_fit_recovers_changed_constants(monkeypatch, device, factors):
     assert abs(model.logs(shift) - times).mean() < abs(before - times).mean() / 5
 
 
+def test_a_last_resort_is_left_out_of_a_fit():
+    ids = "vendor/sm_80/grouped_gemm_fixed_nk", "wmma_fixed_nk/sm_90a/gather-128x128"
+    fields = {"operation": "grouped_gemm_fixed_nk", "dtype": "bf16", "m": [8, 8], "n": 64, "k": 64}
+    record = records.Record("decode", fields, {0: 1.0, 1: 1.0})
+    rows = models.rows_of([(records.Machine("cuda", "New", H100, ids), record)])
+    assert [row.instance.id for row in rows] == [ids[1]]
+
+
 def test_the_card_is_the_one_that_was_measured():
     few, many = (
         estimates(unmeasured("cuda", 8, H100._replace(multiprocessors=n))) for n in (9, 132)

@@ -24,7 +24,7 @@ def test_the_tutorial_quotes_the_projects_that_are_tested():
             assert code in (ROOT / path).read_text("utf-8"), f"{page} misquotes {path}"
 
 
-@pytest.mark.parametrize("page", ["api.md", "hooks.md", "vendor.md"])
+@pytest.mark.parametrize("page", ["api.md", "einsum.md", "hooks.md", "vendor.md"])
 def test_the_python_examples_run(page):
     names = {}
     exec("\n".join(code for _, code in blocks(page, "python")), names)

@@ -34,11 +34,11 @@ def test_dtypes_layouts_and_steps_rule_instances_out():
     assert names(**hopper, dtype="int8") == integer | {"staged"}
     assert names(**hopper, dtype={"a": "BF16", "b": "int8"}) == {"gather-128x128", "staged"}
     experts = {"operation": "grouped_gemm_fixed_nk", "target": "sm_90a"}
-    assert names(**experts, layout="CRR", ragged="m") == {"gather-128x128"}
+    assert names(**experts, layout="CRR", ragged="m") == {"gather-128x128", "staged"} | wide
 
 
 def test_sizes_may_be_given_too():
-    assert names(operation="grouped_gemm", m=0, target="cpu-generic") == {"packed-4x12"}
+    assert names(operation="grouped_gemm", m=0, target="cpu-generic") == {"packed-4x12", "complex"}
 
 
 def test_a_spec_needs_no_sizes():

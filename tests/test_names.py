@@ -108,7 +108,7 @@ def test_a_tile_core_refuses_a_name_that_its_family_lists(installed, monkeypatch
     argument = ckreg.GroupedGemm(
         [np.ones((3, 4), "f4")], [np.ones((4, 2), "f4")], epilogue=["softsign"]
     )
-    for instance in ckreg.default_factory().instances(target="cpu-generic"):
+    for instance in ckreg.default_factory().instances(target="cpu-generic", dtype="float32"):
         if instance.family == "xdl_grouped":
             monkeypatch.setattr(type(instance.implementation), "features", ("softsign",))
             assert "softsign" in instance.is_supported_argument(argument).reason

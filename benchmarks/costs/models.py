@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -35,7 +36,7 @@ class Row(NamedTuple):
 
 
 def rows_of(records: Sequence[tuple[Machine, Record]]) -> list[Row]:
-    """Less the times of instances that have gone, or that now refuse the problem."""
+    """Less the times of instances that have gone, now refuse the problem, or are a last resort."""
     factory, rows = ckreg.Factory(), []
     listed = {instance.id: instance for instance in factory.instances()}
     for machine, group in itertools.groupby(records, lambda pair: pair[0]):
@@ -44,7 +45,11 @@ def rows_of(records: Sequence[tuple[Machine, Record]]) -> list[Row]:
                 argument = record.problem(factory.registry).describe(machine.device)
                 for place, microseconds in record.microseconds.items():
                     instance = listed.get(machine.instances[place])
-                    if instance and instance.is_supported_argument(argument):
+                    if (
+                        instance
+                        and instance.is_supported_argument(argument)
+                        and instance.implementation.estimate(argument) != math.inf
+                    ):
                         rows.append(Row(machine, record, argument, instance, microseconds / 1e6))
     return rows
 

@@ -25,7 +25,7 @@ from ckreg.dispatch._first_stage import computing, schemas_with
 from ckreg.dispatch._ranking import Ranked, best_first, expected_seconds
 from ckreg.files._documents import Document
 from ckreg.memory._cards import device_model
-from ckreg.memory._dtypes import FLOATS, ITEMSIZE
+from ckreg.memory._dtypes import COMPLEX, FLOATS, ITEMSIZE
 from ckreg.memory._streams import is_capturing
 from ckreg.memory._tensor import Tensor
 from ckreg.registry._catalog import choose_instances
@@ -318,7 +318,7 @@ def _fallen_devices(ranked: list[Ranked], refusals: Verdicts) -> set[str]:
     catch-all of another dtype is not choosier."""
     fallen = set()
     for device, argument in {r.instance.target.device: r.argument for r in ranked}.items():
-        own, *others = (_awkward(argument, dtype) for dtype in (None, *FLOATS))
+        own, *others = (_awkward(argument, dtype) for dtype in (None, *FLOATS, *COMPLEX))
         left = [each.instance for each in ranked if each.instance.target.device == device]
         refusing = [each for each, _ in refusals if each.target.device == device]
         if all(each.is_supported_argument(own) for each in left) and not all(
@@ -332,7 +332,7 @@ def _awkward(argument: Argument, dtype: str | None) -> Argument:
     """A description with no tensor aligned or contiguous, and operands of `dtype` if given."""
 
     def moved(t: Tensor) -> Tensor:
-        kind = dtype if dtype and t.dtype in (*FLOATS, "int8") else t.dtype
+        kind = dtype if dtype and t.dtype in (*FLOATS, *COMPLEX, "int8") else t.dtype
         strides = tuple(3 * stride for stride in t.strides)
         return Tensor(t.name, kind, t.shape, strides, t.device, ITEMSIZE[kind])
 
