@@ -13,6 +13,8 @@ pytestmark = pytest.mark.installs
 
 FIRST_PARTY = ["vendor", "wmma_contraction", "wmma_fixed_nk", "xdl_grouped"]
 EXAMPLES = ["bias_permute.yaml", "experts_int8_bias_gelu.yaml", "grouped_gemm.yaml"]
+# These builds test the packaging, and take a third of the time without optimisation.
+UNOPTIMISED = {"SKBUILD_CMAKE_BUILD_TYPE": "None"}
 UNCHANGED_CALL = """
 import ckreg, numpy
 a, b = numpy.ones((3, 5), "float32"), numpy.ones((5, 2), "float32")
@@ -60,7 +62,7 @@ def wheel(request, tmp_path_factory):
 
 def test_from_a_git_url(tmp_path):
     environment = Environment(tmp_path)
-    environment.install(f"git+{ROOT.as_uri()}")
+    environment.install(f"git+{ROOT.as_uri()}", **UNOPTIMISED)
     environment.assert_whole()
 
 
@@ -74,7 +76,7 @@ def test_a_plugin_alone_from_its_sdist_and_without_nvcc(tmp_path, wheel):
     alone.install(ROOT, "build", CKREG_BUNDLE="OFF", SKBUILD_BUILD_DIR=tmp_path / "build")
     assert not alone.plugins()
     # `build` makes the wheel from the sdist.
-    no_nvcc = {"CKREG_CUDA": "AUTO", "CUDACXX": "/absent/nvcc"}
+    no_nvcc = {"CKREG_CUDA": "AUTO", "CUDACXX": "/absent/nvcc", **UNOPTIMISED}
     alone.run("pyproject-build", ROOT / "plugins" / "xdl_grouped", "--outdir", "dist", **no_nvcc)
     (built,) = tmp_path.glob("dist/*.whl")
     alone.install(built)
