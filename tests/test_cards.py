@@ -60,7 +60,17 @@ def test_an_instance_refuses_a_card_with_too_little_shared_memory(host, card):
 
 def test_and_takes_one_with_enough(host):
     host(A100)
-    assert on_the_card(GROUPS)[0] == LARGE
+    assert LARGE in on_the_card(GROUPS)
+    assert on_the_card(GroupedGemmProblem(dtype="float16", m=[4096] * 8, n=4096, k=512))[0] == LARGE
+
+
+def test_stores_that_share_every_sector_with_other_tiles_are_avoided(host):
+    """On an H100 the gather core takes 19 times as long as torch over this."""
+    host(H100)
+    sizes = {"a": 144, "b": 236, "c": 3140, "d": 256}
+    ranked = on_the_card(ContractionProblem(dtype="bfloat16", spec="bad,acd->cba", sizes=sizes))
+    staged, gather = (f"wmma_contraction/sm_90a/{name}" for name in ("staged", "v3-gather-128x128"))
+    assert ranked.index(staged) < ranked.index(gather)
 
 
 def test_an_absent_card_is_the_least_of_its_target(host):

@@ -1,5 +1,6 @@
 """A launch on a GPU follows the producers of its operands, and its consumers follow it."""
 
+import functools
 from importlib import import_module
 
 import numpy as np
@@ -92,11 +93,17 @@ def test_managed_memory(cupy):
         assert_equal(instance.launch(argument).get(), wide(A) @ wide(B))
 
 
+@functools.cache
+def green_context(torch):
+    """Never destroyed, since torch's allocator and cuBLAS keep its stream for later tests."""
+    return torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+
+
 @pytest.mark.parametrize("k_batch", [1, 2])
 def test_a_launch_stays_in_a_green_context(torch, k_batch):
     values, b = on("cuda", A), on("cuda", B)
     a = torch.empty_like(values)
-    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    green = green_context(torch)
     argument = ckreg.GroupedGemm([a], [b], k_batch=k_batch)
 
     @for_each_instance(argument)

@@ -13,6 +13,7 @@ from ckreg.cores import _complex
 from ckreg.cores._codes import DTYPES
 from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import BATCH, Gemm, K
+from ckreg.cores.cuda._cost import lone_seconds
 from ckreg.memory._cards import Card
 
 _CONSTANTS = Constants(Path(__file__).with_name("complex.json"))
@@ -57,7 +58,7 @@ def _forms(gemm: Gemm, card: Card) -> Iterator[tuple[float, Gemm]]:
             each = c.tile + c.tile_mode * sum(tiled.ranks) + k * (_TILE * product + loads)
             latency = k.max() * (c.depth_latency + _TILE * product)
             form = dataclasses.replace(tiled, family_words=(height,))
-            yield seconds(float(tiles @ each), latency), form
+            yield seconds(float(tiles @ each), latency) + lone_seconds(tiled), form
     if contraction:
         form, results = _complex.in_sums(gemm), batches[0] * m[0] * n[0]
         # The sectors between the terms of neighbouring threads, along the results and along K.

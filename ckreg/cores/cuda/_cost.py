@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckreg.cores._constants import Constants
-from ckreg.cores._gemm import Gemm, K, M, N, Work, once_for_each
+from ckreg.cores._gemm import BATCH, Gemm, K, M, N, Work, once_for_each
 from ckreg.cores.cuda import _tma
 from ckreg.memory._dtypes import HALVES, ITEMSIZE
 
@@ -100,7 +100,8 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     else:
         each, alone = multiplying + storing / tiling.blocks, multiplying * tiling.blocks + storing
     starting = c.start_per_row * tiling.m + c.start_cluster * (tiling.cluster - 1)
-    return _seconds(gemm, tiles, each, alone, ways) + float(starting / c.cycles_per_second)
+    starting = float(starting / c.cycles_per_second)
+    return _seconds(gemm, tiles, each, alone, ways) + starting + lone_seconds(gemm)
 
 
 def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
@@ -115,9 +116,8 @@ def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
     element = c.gather_hot_element if hot else c.gather_element
     busy = tiles.steps * busy + element * tiles.rows * tiles.columns
     alone = busy + tiles.steps * waiting + c.gather_tile
-    return _seconds(
-        gemm, tiles, _overlapped(c.smoothness, busy, alone / tiling.blocks), alone, ways
-    )
+    each = _overlapped(c.smoothness, busy, alone / tiling.blocks)
+    return _seconds(gemm, tiles, each, alone, ways) + lone_seconds(gemm)
 
 
 def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
@@ -179,6 +179,35 @@ def small(gemm: Gemm, tiling: Tiling) -> float:
     busy = busy + c.small_element * tiles.rows * tiles.columns
     alone = busy + tiles.steps * c.small_step + c.small_tile + c.small_fold * bool(gemm.epilogue)
     return _seconds(gemm, tiles, _overlapped(c.smoothness, busy, alone / tiling.blocks), alone, 1)
+
+
+def lone_seconds(gemm: Gemm) -> float:
+    """A tile has one element of each sector of a tensor that is contiguous along the batch. Unless
+    L2 keeps the sector for the next batch, memory moves it again."""
+    if gemm.ranks[BATCH] == 1 and gemm.extents[0, 0] == 1:
+        return 0.0
+    c, seconds = _CONSTANTS.on(gemm.device), 0.0
+    for written, repeats, between in _lone_elements(gemm):
+        lost = between / (between + c.lone_kept)
+        seconds += repeats * (c.lone_store + lost * c.lone_lost if written else lost * c.lone_load)
+    return float(seconds)
+
+
+@once_for_each
+def _lone_elements(gemm: Gemm) -> list[tuple[bool, float, float]]:
+    """For each such tensor: whether it is E, the visits to a sector after the first, and the
+    elements that come between two visits."""
+    if gemm.ragged or gemm.ragged_k or len(gemm.extents) > 1:
+        return []
+    batches, m, n, k = (float(size[0]) for size in gemm.work)
+    extents, found = gemm.extents[0, gemm.modes(BATCH)].tolist(), []
+    for tensor, elements in (0, m * k), (gemm.b, n * k), (-1, m * n):
+        strides = gemm.strides[0, tensor, gemm.modes(BATCH)].tolist()
+        if 1 in strides:
+            mode = strides.index(1)
+            repeats = batches * elements * (1 - 1 / extents[mode])
+            found.append((tensor < 0, repeats, elements * math.prod(extents[:mode])))
+    return found
 
 
 def _seconds(gemm: Gemm, tiles: _Tiles, each: Cycles, alone: Cycles, splits: int) -> float:
