@@ -60,8 +60,7 @@ def test_an_instance_refuses_a_card_with_too_little_shared_memory(host, card):
 
 def test_and_takes_one_with_enough(host):
     host(A100)
-    assert LARGE in on_the_card(GROUPS)
-    assert on_the_card(GroupedGemmProblem(dtype="float16", m=[4096] * 8, n=4096, k=512))[0] == LARGE
+    assert on_the_card(GROUPS)[0] == LARGE
 
 
 def test_stores_that_share_every_sector_with_other_tiles_are_avoided(host):

@@ -1,6 +1,8 @@
 """Fits the cost models' constants to the times that `measure` wrote. It needs no GPU."""
 
 import argparse
+import copy
+import itertools
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -121,7 +123,7 @@ def main(arguments: list[str]) -> None:
     stale = sum(len(record.microseconds) for _, record in measured) - len(rows)
     print(f"{', '.join(names)}: {len(measured)} problems, {len(rows)} times, {stale} out of date")
 
-    models = Models(training, options.defaults)
+    models = Models(training + _before_hopper(training) * options.defaults, options.defaults)
     shift = fitted(models)
     print("\n| Constant | Before | After |\n|---|--:|--:|")
     after = models.start * np.exp(shift)
@@ -134,6 +136,17 @@ def main(arguments: list[str]) -> None:
     if options.write:
         store(dict(zip(models.keys, after, strict=True)), None if options.defaults else names[0])
         print("\nWrote", ", ".join(sorted({path for path, _ in models.keys})))
+
+
+def _before_hopper(rows: Sequence[Row]) -> list[Row]:
+    """An older card chooses among the sm_80 instances alone, so each problem counts again so."""
+    again: list[Row] = []
+    for _, group in itertools.groupby(rows, lambda row: id(row.record)):
+        older = [row for row in group if row.instance.target.name == "sm_80"]
+        if len(older) > 1:
+            record = copy.copy(older[0].record)
+            again += [row._replace(record=record) for row in older]
+    return again
 
 
 def _is_held_out(row: Row) -> bool:

@@ -111,6 +111,8 @@ def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
     rate = getattr(c, f"gather_rate_{target if gemm.dtypes[0] in HALVES else gemm.dtypes[0]}")
     a_line, b_line = _line_cycles(c, gemm)
     busy = tiling.m * tiling.n * tiling.k / rate + tiles.rows * a_line + tiles.columns * b_line
+    if target == "sm_80" and gemm.dtypes[0] in HALVES:
+        busy = busy + c.gather_fragment * (tiling.m + tiling.n)
     waiting = c.gather_step + c.gather_latency * (params.stages == 1)
     hot = ways > 1 or (target == "sm_90a" and _tma.stores_hot(gemm))
     element = c.gather_hot_element if hot else c.gather_element
