@@ -125,8 +125,8 @@ class Gemm:
         """When ragged, the expected work if rows fall on the batches at random."""
         batches, m, n, k = (self.extents[:, self.modes(axis)].prod(axis=1) for axis in range(4))
         if self.ragged:
-            busy = np.ceil(batches * (1 - (1 - 1 / batches.clip(1)) ** m)).astype(np.int64)
-            batches, m = busy, -(-m // busy.clip(1))
+            busy = np.ceil(batches * (1 - (1 - 1 / np.maximum(batches, 1)) ** m)).astype(np.int64)
+            batches, m = busy, -(-m // np.maximum(busy, 1))
         if self.ragged_k:
             k = -(-k // batches.clip(1))
         return Work(batches, m, n, k)

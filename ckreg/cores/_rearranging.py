@@ -185,10 +185,11 @@ def misfits(gemm: Gemm, strict: bool, with_result: bool) -> tuple[Axes, dict[int
         wrong = np.asarray(gemm.extents.all(axis=1))
         for inner, outer in orientations:
             wrong = wrong & ~_fits(gemm, place, inner, outer, axes, strict)
-        if wrong.any():
-            copied[place] = wrong
+            if not wrong.any():
+                settled |= {BATCH, *orientations[0]}
+                break
         else:
-            settled |= {BATCH, *orientations[0]}
+            copied[place] = wrong
     if several and not with_result:  # its stores should be as contiguous as they can
         for axis in {M, N} - settled:
             axes[axis] = by_stride(gemm, -1, axes[axis])

@@ -50,8 +50,8 @@ class _Tiles:
         across = np.ceil(n / (tiling.n * tiling.cluster))
         self.count = batches * down * across * tiling.cluster * splits
         self.multiprocessors = tiling.multiprocessors
-        self.rows = m / down.clip(1)
-        self.columns = n / (across * tiling.cluster).clip(1)
+        self.rows = m / np.maximum(down, 1)
+        self.columns = n / np.maximum(across * tiling.cluster, 1)
         self.height = np.ceil(self.rows / tiling.granule) * tiling.granule
         self.steps = np.ceil(k / (tiling.k * splits))
 
@@ -60,12 +60,14 @@ def splits(gemm: Gemm, tiling: Tiling) -> int:
     """The caller's k_batch or, if that is 1, enough to give idle multiprocessors a share of K."""
     if gemm.k_batch > 1:
         return gemm.k_batch
-    tiles = _Tiles(gemm, tiling, 1)
-    count, steps = tiles.count.sum(), tiles.steps.max()
     if gemm.ragged:  # near row counts share a launch, so they must get the same answer
-        experts, rows, n, _ = gemm.extents[0].tolist()
+        experts, rows, n, k = gemm.extents[0].tolist()
         rows = 1 << (rows - 1).bit_length()
         count = (min(experts, rows) + rows // tiling.m) * -(-n // tiling.n)
+        steps = -(-k // tiling.k)
+    else:
+        tiles = _Tiles(gemm, tiling, 1)
+        count, steps = tiles.count.sum(), tiles.steps.max()
     idle = tiling.multiprocessors * tiling.blocks // max(count, 1)
     ways = int(min(idle, steps // _LEAST_STEPS_IN_A_SPLIT))
     # The steps that are saved must pay for the second pass.
