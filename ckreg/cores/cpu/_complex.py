@@ -43,7 +43,7 @@ class Complex(Params, frozen=True, tag_field="core", tag="complex"):
             shared = results >= _LEAST_SHARED or len(batches) > 1
         else:
             width = _VECTOR_BYTES[target.name]
-            panel = (4 if width == 64 else 2) // parts
+            panel = 4 // parts if width == 64 else 2
             vectors = np.ceil(n * size / width / panel) * panel
             down, across, deep = np.ceil([m / _ROWS, n * size / _ROW_BYTES, k / _DEPTH])
             each = m * vectors * (k * parts + c.finish * deep)

@@ -35,13 +35,14 @@ CKREG_INLINE Vec<T> combined(Vec<T> x, Vec<T> y) {
 
 inline constexpr int kPanelAhead = 1024;  // bytes
 
-// An element of A has `kParts`. A real one leaves registers for a panel twice as wide.
+// An element of A has `kParts`. With one vector, each multiply-add would need a load of its own.
 template <int kParts>
-inline constexpr int kPanelVectors = (CKREG_VECTOR_BYTES == 64 ? 4 : 2) / kParts;
+inline constexpr int kPanelVectors = CKREG_VECTOR_BYTES == 64 ? 4 / kParts : 2;
+inline constexpr int kMostSums = CKREG_VECTOR_BYTES == 64 ? 24 : 12;  // vectors, in registers
 
 template <class T, int kParts, int kRows>
-void multiply(const Strip& strip, const void* panel, int64_t depth, char* sums, int64_t pitch,
-              bool add) {
+void multiply_rows(const Strip& strip, const void* panel, int64_t depth, char* sums, int64_t pitch,
+                   bool add) {
   constexpr int kVectors = kPanelVectors<kParts>;
   const T* rows[kRows];
   CKREG_UNROLL
@@ -73,6 +74,18 @@ void multiply(const Strip& strip, const void* panel, int64_t depth, char* sums, 
       if constexpr (kParts == 2) sum = combined<T>(sum, total[row * 2 + 1][v]);
       store(to, add ? sum + load(to) : sum);
     }
+  }
+}
+
+// In two halves, if the registers cannot hold a whole strip's sums.
+template <class T, int kParts, int kRows>
+void multiply(const Strip& strip, const void* panel, int64_t depth, char* sums, int64_t pitch,
+              bool add) {
+  constexpr int kFirst = kRows * kParts * kPanelVectors<kParts> > kMostSums ? (kRows + 1) / 2 : kRows;
+  multiply_rows<T, kParts, kFirst>(strip, panel, depth, sums, pitch, add);
+  if constexpr (kFirst < kRows) {
+    const Strip rest{strip.start, strip.rows + kFirst, strip.step};
+    multiply_rows<T, kParts, kRows - kFirst>(rest, panel, depth, sums + kFirst * pitch, pitch, add);
   }
 }
 
