@@ -33,6 +33,15 @@ constexpr int kMostStreams = 32;
 constexpr int64_t kLongestTable = 1024;
 constexpr int kMostUneven = 4;  // modes whose last tile is shorter. Each doubles the tables
 
+// The further share of traffic for long runs that are walked side by side. AMD's prefetcher and L1
+// keep up with only eight.
+double crowding([[maybe_unused]] double runs, [[maybe_unused]] double bytes) {
+#ifdef __x86_64__
+  if (runs > 8 && bytes >= 1024 && __builtin_cpu_is("amd")) return 0.35;
+#endif
+  return 0;
+}
+
 class Model {
  public:
   Model(const Nest& nest, const Routines& routines, const Scheme& scheme)
@@ -150,7 +159,8 @@ class Model {
     if (nest_.bytes[tensor] < kResidentBytes) start = 0;
     const double far = far_tiles * runs * (run + start) / kLine * kFarLineCycles;
     // The processor's own prefetcher gains speed along a stream.
-    const double slowness = 1 + kShortStream / (1 + stream / kStreamBytes);
+    double slowness = 1 + kShortStream / (1 + stream / kStreamBytes);
+    if (nest_.bytes[tensor] >= kResidentBytes) slowness += crowding(runs, run);
     return near + far * slowness * (tensor == nest_.e() ? 1.3 : 1);
   }
 

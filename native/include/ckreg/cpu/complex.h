@@ -81,7 +81,8 @@ void multiply_rows(const Strip& strip, const void* panel, int64_t depth, char* s
 template <class T, int kParts, int kRows>
 void multiply(const Strip& strip, const void* panel, int64_t depth, char* sums, int64_t pitch,
               bool add) {
-  constexpr int kFirst = kRows * kParts * kPanelVectors<kParts> > kMostSums ? (kRows + 1) / 2 : kRows;
+  constexpr int kFirst =
+      kRows * kParts * kPanelVectors<kParts> > kMostSums ? (kRows + 1) / 2 : kRows;
   multiply_rows<T, kParts, kFirst>(strip, panel, depth, sums, pitch, add);
   if constexpr (kFirst < kRows) {
     const Strip rest{strip.start, strip.rows + kFirst, strip.step};
