@@ -43,16 +43,25 @@ def main(device: str, seed: int) -> None:
 def _judge(factory: ckreg.Factory, workload: workloads.Workload, device: str) -> Result:
     case = make_case(workload, device)
     plans = {
-        instance.id.partition("/")[2]: instance.plan(case.argument)
-        for instance in factory.resolve(case.argument)
+        instance.id: instance.plan(case.argument) for instance in factory.resolve(case.argument)
     }
     chosen = next(iter(plans))
     case.check(chosen, plans[chosen])
-    rough = timing.instance_medians(plans, device, 3)
+    rough = _medians(plans, device, 3)
     limit = _FINALIST * min(rough.values())
     finalists = {name: plans[name] for name in plans if rough[name] <= limit or name == chosen}
-    times = (
-        timing.instance_medians(finalists, device, _FINAL_ROUNDS) if len(finalists) > 1 else rough
-    )
+    times = _medians(finalists, device, _FINAL_ROUNDS) if len(finalists) > 1 else rough
     best = min(times, key=times.__getitem__)
-    return Result(times[best] / times[chosen], workload.name, chosen, best)
+    names = (id.partition("/")[2] for id in (chosen, best))
+    return Result(times[best] / times[chosen], workload.name, *names)
+
+
+def _medians(plans: dict[str, timing.Launch], device: str, rounds: int) -> dict[str, float]:
+    """On the CPU the vendor's turns come apart, since its threads would spin into the others'."""
+    apart = {id for id in plans if device == "cpu" and id.startswith("vendor/")}
+    times: dict[str, float] = {}
+    for ids in filter(None, (plans.keys() - apart, apart)):
+        if device == "cpu":
+            timing.wait_until_idle()
+        times |= timing.instance_medians({id: plans[id] for id in sorted(ids)}, device, rounds)
+    return times

@@ -8,12 +8,10 @@ from collections.abc import Callable, Mapping
 import torch
 
 import ckreg
-from ckreg.tuning._timing import median_seconds
+from ckreg.tuning._timing import falls_idle, median_seconds
 
 Launch = Callable[[], object]
 
-_PAUSE = 0.02
-_MOST_PAUSES = 250
 _CPU_TURN = 0.03
 
 
@@ -88,13 +86,8 @@ def _cpu_turn(launch: Launch) -> float:
 
 
 def wait_until_idle() -> None:
-    """A library's threads hold their cores after its call: OpenBLAS's spin for 0.1 s."""
-    for _ in range(_MOST_PAUSES):
-        before = time.process_time()
-        time.sleep(_PAUSE)
-        if time.process_time() - before < _PAUSE / 10:
-            return
-    raise RuntimeError("a library's threads never stop spinning; unset OMP_WAIT_POLICY")
+    if not falls_idle(within=5):
+        raise RuntimeError("a library's threads never stop spinning; unset OMP_WAIT_POLICY")
 
 
 def _gpu_turn(launch: Launch) -> tuple[torch.Event, torch.Event]:

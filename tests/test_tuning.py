@@ -38,6 +38,14 @@ def chosen(factory, argument, **options):
     return instance.family, choice.source
 
 
+def test_an_instance_is_not_timed_beside_the_threads_of_the_last(monkeypatch):
+    bench, started = Bench(lambda: scratch(product(128, 128, 128))), []
+    spinning_ends = time.monotonic() + 0.06
+    monkeypatch.setattr(time, "process_time", lambda: min(time.monotonic(), spinning_ends))
+    bench.seconds(lambda: started.append(time.monotonic()), 0, 1)
+    assert started[0] >= spinning_ends
+
+
 def test_the_generic_model_counts_waste_waves_and_bytes():
     def seconds(m, tile, n=4096, k=4096, **options):
         a, b = np.broadcast_to(np.float16(0), (m, k)), np.broadcast_to(np.float16(0), (k, n))

@@ -10,7 +10,10 @@ from ckreg.checking._reference import expect
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Instance
 from ckreg.contracts._sampling import thinned
-from ckreg.tuning._timing import median_seconds
+from ckreg.tuning._timing import falls_idle, median_seconds
+
+_THREADED_FLOPS = 2**20  # a smaller product wakes no library's threads
+_LONGEST_SPIN = 0.16  # seconds. A process that is busy for longer has other work
 
 
 class Verdict(NamedTuple):
@@ -58,6 +61,9 @@ class Bench:
 
     @needing_memory("timing")
     def seconds(self, plan: Callable[[], object], warmup: int, repeat: int) -> float:
+        # Or an instance would be charged for the spinning of the one before it.
+        if self.argument.device == "cpu" and self.argument.flops >= _THREADED_FLOPS:
+            falls_idle(_LONGEST_SPIN)
         return median_seconds(plan, self.argument.device, warmup, repeat)
 
     def _judge(self, launch: Callable[[], object]) -> Verdict:

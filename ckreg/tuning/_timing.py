@@ -8,6 +8,7 @@ from collections.abc import Callable
 # Several times any L2. Writing it also keeps the card busy while the host queues the launch.
 _FLUSH_BYTES = 2**28
 _EVENT_RESOLUTION = 5e-7
+_PAUSE = 0.02  # several ticks of the clock that counts other threads' time
 
 
 def median_seconds(launch: Callable[[], object], device: str, warmup: int, repeat: int) -> float:
@@ -28,6 +29,16 @@ def median_seconds(launch: Callable[[], object], device: str, warmup: int, repea
         torch.cuda.synchronize()
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
     return max(float(milliseconds) / 1e3, _EVENT_RESOLUTION)
+
+
+def falls_idle(within: float) -> bool:
+    """Waits for it. A library's threads hold their cores after its call: OpenBLAS's for 0.1 s."""
+    for _ in range(round(within / _PAUSE)):
+        before = time.process_time()
+        time.sleep(_PAUSE)
+        if time.process_time() - before < _PAUSE / 10:
+            return True
+    return False
 
 
 def _on_host(launch: Callable[[], object]) -> float:
