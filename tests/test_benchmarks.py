@@ -32,6 +32,7 @@ def timing(monkeypatch):
         from benchmarks import timing
 
     monkeypatch.setattr(timing, "time", Clock())
+    monkeypatch.setattr("ckreg.tuning._timing.time", timing.time)
     return timing
 
 

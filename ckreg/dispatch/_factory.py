@@ -19,7 +19,7 @@ from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Instance, Support
 from ckreg.contracts._problem import Problem, build_problem, read_fields
 from ckreg.contracts._runs import check_arrays
-from ckreg.contracts._targets import TARGETS, Target, host_targets
+from ckreg.contracts._targets import TARGETS, Target
 from ckreg.cores._family import NativeFamily
 from ckreg.dispatch._first_stage import computing, schemas_with
 from ckreg.dispatch._ranking import Ranked, best_first, expected_seconds
@@ -274,17 +274,12 @@ class Factory:
         accepted: dict[str, list[Instance]] = {}
         refused = []
         place = problem.device if target is None and isinstance(problem, Argument) else None
-        present = host_targets(place) if place else ()
         for instance in tiers:
             family = instance.implementation
             device = family.target.device
             if family.operation.kind != kind or (place and not place.startswith(device)):
                 continue  # as `is_candidate` would, without wording the reason
-            if (
-                place
-                and (name := family.target.name) not in present
-                and family.target is TARGETS.get(name)
-            ):
+            if place and family.target.name in TARGETS and not family.target.runs_on(place):
                 continue
             if not is_candidate(instance, problem, target):
                 continue
