@@ -1,6 +1,6 @@
 """Find every kernel instance that can run a matrix operation, and run the fastest."""
 
-from ckreg._api import contract, default_factory, grouped_gemm, grouped_gemm_fixed_nk
+from ckreg._api import contract, default_factory, expert_layer, grouped_gemm, grouped_gemm_fixed_nk
 from ckreg._check import Report, check
 from ckreg._einsum._function import einsum
 from ckreg._einsum._tensordot import tensordot, transpose
@@ -27,6 +27,7 @@ from ckreg.dispatch._factory import Choice, Factory
 from ckreg.memory._dtypes import DType
 from ckreg.memory._tensor import Tensor, view
 from ckreg.operations.contraction._argument import Contraction
+from ckreg.operations.expert_layer._argument import ExpertLayer
 from ckreg.operations.fixed_nk._argument import GroupedGemmFixedNK
 from ckreg.operations.grouped._argument import GroupedGemm
 from ckreg.registry._loading import Plugin
@@ -45,6 +46,7 @@ __all__ = [
     "DType",
     "Draw",
     "Error",
+    "ExpertLayer",
     "Factory",
     "Family",
     "FileError",
@@ -71,6 +73,7 @@ __all__ = [
     "default_factory",
     "einsum",
     "estimate_seconds",
+    "expert_layer",
     "grouped_gemm",
     "grouped_gemm_fixed_nk",
     "hookimpl",

@@ -13,6 +13,7 @@ from ckreg.contracts._argument import Argument
 from ckreg.dispatch._calls import Calls
 from ckreg.dispatch._factory import Factory
 from ckreg.operations.contraction._argument import Contraction
+from ckreg.operations.expert_layer._argument import SWIGLU, ExpertLayer
 from ckreg.operations.fixed_nk._argument import GroupedGemmFixedNK, constant_offsets
 from ckreg.operations.grouped._argument import GroupedGemm
 
@@ -125,3 +126,30 @@ def contract(
 
     options = Contraction.kind, spec, epilogue, out_dtype, k_batch, instance
     return _calls().run(describe, (a, b, ds, out), options, instance)
+
+
+def expert_layer(
+    x: Any,
+    up: Any,
+    down: Any,
+    ids: Any,
+    weights: Any,
+    *,
+    activation: Any = SWIGLU,
+    up_bias: Any = None,
+    down_bias: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    instance: str | None = None,
+) -> Any:
+    """For each token of x[T,H], the sum over its experts e = ids[t,j] of weights[t,j] times
+    activation(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e]."""
+
+    def describe(*operands: Any) -> Argument:
+        *required, up_bias, down_bias, out = operands
+        biases = {"up_bias": up_bias, "down_bias": down_bias}
+        return ExpertLayer(*required, activation=activation, out=out, out_dtype=out_dtype, **biases)
+
+    operands = x, up, down, ids, weights, up_bias, down_bias, out
+    options = ExpertLayer.kind, activation, out_dtype, instance
+    return _calls().run(describe, operands, options, instance)

@@ -16,7 +16,7 @@ from ckreg.contracts import _targets
 from ckreg.memory import _cards, _dlpack
 
 ROOT = Path(__file__).parents[1]
-OWN_PLUGINS = "wmma_contraction", "wmma_fixed_nk", "xdl_grouped"
+OWN_PLUGINS = "fused_moe", "wmma_contraction", "wmma_fixed_nk", "xdl_grouped"
 bfloat16 = ml_dtypes.bfloat16
 
 
@@ -39,7 +39,9 @@ def supporting(argument):
             f"{instance.id}: {support.reason}"
         )
     instances = [instance for instance, support in verdicts if support]
-    if all(instance.plugin == "vendor" for instance in instances):
+    # On NVIDIA, only `vendor` has the expert layer.
+    left_to_vendor = argument.kind == "expert_layer" and argument.device != "cpu"
+    if all(instance.plugin == "vendor" and not left_to_vendor for instance in instances):
         raise own_factory().unsupported(argument)
     return instances
 

@@ -11,7 +11,7 @@ from support import ROOT
 
 pytestmark = pytest.mark.installs
 
-FIRST_PARTY = ["vendor", "wmma_contraction", "wmma_fixed_nk", "xdl_grouped"]
+FIRST_PARTY = ["fused_moe", "vendor", "wmma_contraction", "wmma_fixed_nk", "xdl_grouped"]
 EXAMPLES = ["bias_permute.yaml", "experts_int8_bias_gelu.yaml", "grouped_gemm.yaml"]
 # These builds test the packaging, and take a third of the time without optimisation.
 UNOPTIMISED = {"SKBUILD_CMAKE_BUILD_TYPE": "None"}

@@ -240,6 +240,16 @@ def test_int8_weights_are_never_expanded_whole(target):
     assert 0 < choices["vendor"].workspace_bytes < 2**29 // 4
 
 
+def test_a_gate_with_no_columns_is_cut_into_blocks():
+    """Its pair of columns is then the outermost mode, which no block may part."""
+    x, w, offsets = (
+        ckreg.Tensor.contiguous("", *each, "cuda")
+        for each in [("float32", (2**28, 13)), ("float32", (1, 13, 0)), ("int32", (1,))]
+    )
+    argument = ckreg.GroupedGemmFixedNK(x, w, offsets, epilogue=[("gated", "silu", "halves")])
+    assert vendor(argument.kind, "cuda").implementation.workspace_bytes(argument) < 2**32
+
+
 @each_kind
 def test_every_target_has_an_estimate_and_a_workspace(schema):
     instances = factory().instances(operation=schema.operation.kind)
@@ -248,8 +258,12 @@ def test_every_target_has_an_estimate_and_a_workspace(schema):
             problem.offsets_on = "host"
         arguments = {device: problem.describe(device) for device in ("cpu", "cuda")}
         for family in (each.implementation for each in instances if each.family == "vendor"):
-            assert 0 < family.estimate(arguments[family.target.device]) < 10
-            assert family.workspace_bytes(arguments[family.target.device]) < 2**28
+            argument = arguments[family.target.device]
+            if argument.kind == "expert_layer" and argument.device != "cpu":
+                assert family.estimate(argument) == math.inf  # it waits for the ids
+            else:
+                assert 0 < family.estimate(argument) < 10
+            assert family.workspace_bytes(argument) < 2**28
 
 
 def test_offsets_on_the_device_make_it_the_last_resort():

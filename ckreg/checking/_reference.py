@@ -22,7 +22,7 @@ _BYTES_PER_ELEMENT = 24  # its value, magnitude and error, in float64
 @delaying_forks()
 def expect(argument: Argument) -> Expected:
     _start_blas()
-    operands = sorted(tensor.size for tensor in argument.inputs)[-2:]
+    operands = sorted(map(argument._widened_at_once, argument.inputs))[-2:]
     elements = sum(operands) + sum(tensor.size for tensor in argument.outputs)
     np.empty(_BYTES_PER_ELEMENT * elements + _BLAS_TABLES, np.uint8)
     return Expected(argument)

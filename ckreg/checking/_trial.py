@@ -58,7 +58,8 @@ class Trial:
     def expected(self) -> Expected:
         if self._expected is None:
             tensors = (*self._on_host.inputs, *self._on_host.outputs)
-            check_fits("the reference", _REFERENCE_BYTES * max(t.size for t in tensors), "cpu")
+            elements = max(map(self._on_host._widened_at_once, tensors))
+            check_fits("the reference", _REFERENCE_BYTES * elements, "cpu")
             self._expected = expect(self._on_host)
         return self._expected
 

@@ -73,5 +73,5 @@ def _taking(factory: Factory, instances: list[Instance], dtype: str) -> list[Ins
 
 def _has_operand(problem: Problem, dtype: str) -> bool:
     slots = problem.laid_out()[1].slots
-    operands = [slot for slot in slots if slot.name in ("a", "b")] or slots[:1]
+    operands = [slot for slot in slots if slot.name in problem._operands] or slots[:1]
     return any(slot.dtype == dtype for slot in operands)

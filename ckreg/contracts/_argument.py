@@ -165,6 +165,14 @@ class Argument(ABC):
         """Whether tuning may put random values in the place of this tensor's."""
         return False
 
+    def _scale_of_values(self, tensor: Tensor) -> float:
+        """The factor of those values, which are otherwise between -1 and 1."""
+        return 1.0
+
+    def _widened_at_once(self, tensor: Tensor) -> int:
+        """How many of its elements the reference holds in double precision."""
+        return tensor.size
+
     def _thinned(self) -> "tuple[Argument, list[Index]] | None":
         """The problem on some rows and columns with all of K, and their place in each output."""
         return None

@@ -49,6 +49,7 @@ class Slot(msgspec.Struct, frozen=True):
     is_output: bool
     on_host: bool
     values: Any
+    scale: float = 1.0  # of random values
 
     @property
     def size(self) -> int:
@@ -71,11 +72,12 @@ class Arrays:
         order: Iterable[int] | None = None,
         *,
         values: Any = None,
+        scale: float = 1.0,
         on_host: bool = False,
     ) -> Any:
-        """An array of `values`, or of random ones. `order` lists its axes from the slowest to the
-        fastest. `name` is its key in the description's `storage`."""
-        return self._add(name, dtype, tuple(shape), order, False, on_host, values)
+        """An array of `values`, or of random ones times `scale`. `order` lists its axes from the
+        slowest to the fastest. `name` is its key in the description's `storage`."""
+        return self._add(name, dtype, tuple(shape), order, False, on_host, values, scale)
 
     def output(
         self,
@@ -98,6 +100,7 @@ class Arrays:
         is_output: bool,
         on_host: bool,
         values: Any,
+        scale: float = 1.0,
     ) -> Any:
         storage = self._storage.get(name, _PACKED)
         if storage is not _PACKED:
@@ -116,7 +119,8 @@ class Arrays:
             length += 1 + sum(reaches)
             for axis in set(storage.flip):
                 start, strides[axis] = start + reaches[axis], -strides[axis]
-        slot = Slot(name, dtype, shape, tuple(strides), start, length, is_output, on_host, values)
+        place = tuple(strides), start, length
+        slot = Slot(name, dtype, shape, *place, is_output, on_host, values, scale)
         self.slots.append(slot)
         return self._make(slot)
 
@@ -213,7 +217,8 @@ class RandomArrays(Arrays):
         if slot.values is None:
             # Filling in the order of memory is several times faster.
             ordered = array.transpose(np.argsort([-abs(stride) for stride in slot.strides]))
-            ordered[...] = self._values(slot.dtype, ordered.shape)
+            values = self._values(slot.dtype, ordered.shape)
+            ordered[...] = values if slot.scale == 1 else values * np.float32(slot.scale)
         elif slot.values is not ...:
             array[...] = slot.values
         self.buffers.append(buffer)

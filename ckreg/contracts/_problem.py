@@ -34,6 +34,7 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     operation: ClassVar[type[Argument]]
     case_sensitive: ClassVar[tuple[str, ...]] = ()
     _reads_python: ClassVar[bool] = False  # a plugin's own fields are left as its caller gave them
+    _operands: ClassVar[tuple[str, ...]] = "a", "b"  # the tensors that are multiplied
 
     storage: dict[str, Storage] = {}
 

@@ -1,5 +1,7 @@
 """The Python side of the tile cores in native/, for plugins that are built on them."""
 
+from ckreg.contracts._elementwise import Step
+from ckreg.cores._chain import Chain, ChainFamily
 from ckreg.cores._constants import Constants
 from ckreg.cores._family import NativeFamily
 from ckreg.cores._gemm import Gemm
@@ -7,4 +9,14 @@ from ckreg.cores.cpu._params import CpuParams
 from ckreg.cores.cuda._params import CudaParams
 from ckreg.cores.triton._params import TritonParams
 
-__all__ = ["Constants", "CpuParams", "CudaParams", "Gemm", "NativeFamily", "TritonParams"]
+__all__ = [
+    "Chain",
+    "ChainFamily",
+    "Constants",
+    "CpuParams",
+    "CudaParams",
+    "Gemm",
+    "NativeFamily",
+    "Step",
+    "TritonParams",
+]

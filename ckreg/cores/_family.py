@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, cast, get_args
 
 import msgspec
 
@@ -29,7 +29,7 @@ from ckreg.memory._cards import driver_refusal
 _CORES = get_args(CpuParams | CudaParams | TritonParams | Staged)
 
 # Every instance of a family asks about the same argument, so it is lowered once.
-_lowered: weakref.WeakKeyDictionary[Argument, dict[object, Gemm]] = weakref.WeakKeyDictionary()
+_lowered: weakref.WeakKeyDictionary[Argument, dict[object, Any]] = weakref.WeakKeyDictionary()
 _cores: dict[type, dict[tuple[str, Any], "NativeFamily"]] = {}  # of each family, for staging
 _estimates: Memo[dict[object, float]] = Memo(16_384)  # groups, each of a few hundred bytes
 
@@ -82,7 +82,7 @@ class NativeFamily(Family):
         known = _lowered.setdefault(argument, {})
         if cls not in known:
             known[cls] = cls.lower(argument)
-        return known[cls]
+        return cast(Gemm, known[cls])
 
     def _as_run(self, argument: Argument) -> Gemm:
         if not isinstance(self.params, _CORES):
@@ -90,7 +90,7 @@ class NativeFamily(Family):
         known, key = _lowered.setdefault(argument, {}), (type(self), "on a core")
         if key not in known:
             known[key] = self.gemm(argument).as_run()
-        return known[key]
+        return cast(Gemm, known[key])
 
     def _share_lowering(self, argument: Argument, stand_in: Argument) -> None:
         """The tile core's own rules then read nothing of `stand_in`."""
@@ -129,7 +129,9 @@ class NativeFamily(Family):
             return None
         if isinstance(self.params, TritonParams):
             return self.params.seconds(argument, self.target)
-        gemm = self._as_run(argument)
+        return self._seconds(self._as_run(argument))
+
+    def _seconds(self, gemm: Gemm) -> float:
         if type(self.params) not in _CORES or not (found := typical(gemm)):
             return float(self._rules.estimate(gemm, self.target))
         rounded, key = found
@@ -198,8 +200,9 @@ def has_core_rules(family: Family) -> bool:
 
 
 def _inherits(family: Family, *methods: str) -> bool:
-    inherited = all(getattr(type(family), name) is getattr(NativeFamily, name) for name in methods)
-    return inherited and type(family.params) in _CORES
+    homes = (next(base for base in type(family).__mro__ if name in vars(base)) for name in methods)
+    inherited = all(home.__module__.startswith("ckreg.") for home in homes)
+    return inherited and isinstance(family, NativeFamily) and type(family.params) in _CORES
 
 
 def _addresses(argument: Argument) -> list[int]:

@@ -1,4 +1,4 @@
-"""The fields that the descriptions of the three operations share."""
+"""The fields that the descriptions of the operations share."""
 
 import sys
 from collections.abc import Mapping, Sequence

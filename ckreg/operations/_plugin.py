@@ -6,6 +6,7 @@ from ckreg.contracts._problem import Problem
 from ckreg.contracts._targets import TARGETS, Target
 from ckreg.memory import _dtypes
 from ckreg.operations.contraction._problem import ContractionProblem
+from ckreg.operations.expert_layer._problem import ExpertLayerProblem
 from ckreg.operations.fixed_nk._problem import GroupedGemmFixedNKProblem
 from ckreg.operations.grouped._problem import GroupedGemmProblem
 
@@ -14,7 +15,7 @@ CKREG_API_VERSION = API_VERSION
 
 @hookimpl
 def ckreg_operations() -> tuple[type[Problem], ...]:
-    return GroupedGemmProblem, GroupedGemmFixedNKProblem, ContractionProblem
+    return GroupedGemmProblem, GroupedGemmFixedNKProblem, ContractionProblem, ExpertLayerProblem
 
 
 @hookimpl

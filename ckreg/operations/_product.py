@@ -1,4 +1,4 @@
-"""What the three operations share: a sum of products, then an epilogue."""
+"""What the GEMMs and the contraction share: a sum of products, then an epilogue."""
 
 import functools
 import math

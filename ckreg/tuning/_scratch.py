@@ -35,7 +35,8 @@ def scratch(argument: Argument) -> Argument:
         inside = slice(GUARD_BYTES + low - start, GUARD_BYTES + high - start)
         memory[: inside.start] = memory[inside.stop :] = poison(NUMPY[first.dtype])
         if drawn := argument._takes_any_values(first):
-            _fill(memory[inside], _random_bytes(first.dtype, length, members[0]))
+            scale = argument._scale_of_values(first)
+            _fill(memory[inside], _random_bytes(first.dtype, length, members[0], scale))
         for i in members:
             t = tensors[i]
             place = (t.address - start) // t.itemsize
@@ -65,13 +66,15 @@ def _regions(tensors: list[Tensor]) -> list[tuple[int, int, list[int]]]:
     return regions
 
 
-def _random_bytes(dtype: str, count: int, seed: int) -> NDArray[np.uint8]:
+def _random_bytes(dtype: str, count: int, seed: int, scale: float) -> NDArray[np.uint8]:
     if dtype in PARTS:
-        return _random_bytes(PARTS[dtype], 2 * count, seed)
+        return _random_bytes(PARTS[dtype], 2 * count, seed, scale)
     values: NDArray[Any]
     values = 2 * np.random.default_rng(seed).random(min(count, _DISTINCT_VALUES), np.float32) - 1
     if is_integer(dtype):  # by way of int8, since a negative float has no unsigned value
         values = (127 * values).astype(np.int8)
+    else:
+        values *= scale
     return values.astype(NUMPY[dtype]).view(np.uint8)
 
 

@@ -27,21 +27,6 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, uint32_t 
   syscall(SYS_futex, &word, operation | FUTEX_PRIVATE_FLAG, value, timeout, nullptr, bits);
 }
 
-void relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#endif
-}
-
-// Returns whether `done()` came true in time.
-bool spin_until(int64_t deadline, auto done) {
-  while (!done()) {
-    if (nanoseconds() > deadline) return false;
-    relax();
-  }
-  return true;
-}
-
 }  // namespace
 
 Pool::~Pool() {

@@ -1,9 +1,11 @@
-// Runs the tiles of all slices as one job of the team.
+// The tiles of all slices, as tasks for the team.
 #include <algorithm>
 #include <cmath>
 #include <new>
+#include <optional>
 #include <vector>
 
+#include "ckreg/cpu/stages.h"
 #include "ckreg/cpu/team.h"
 #include "cpu_host.h"
 #include "cpu_partition.h"
@@ -16,9 +18,9 @@ constexpr double kWorkPerThread = 1e6;  // less does not repay waking one
 constexpr int kTilesPerThread = 16;
 constexpr int kSlicesPerTask = 64;  // of cutting them into tiles
 
-class Launch {
+class Tiles final : public Stage {
  public:
-  Launch(const Problem& problem, const Slice* slices, int64_t count, const TileCore& core)
+  Tiles(const Problem& problem, const Slice* slices, int64_t count, const TileCore& core)
       : problem_(problem), core_(core), entries_(new Entry[count]), count_(count) {
     for (int64_t i = 0; i < count; ++i) {
       entries_[i].slice = slices + i;
@@ -42,12 +44,13 @@ class Launch {
 
     threads_ = std::clamp<int64_t>(tasks_, 1, threads_);
     if (split_bytes_) split_sums_ = allocate(split_bytes_, kCacheLine);
-    scratch_ = team_scratch(threads_);
+    stretches_.emplace(threads_, [&](int worker) { return end_of_stretch(worker); });
   }
 
-  void run() {
-    Stretches stretches(threads_, [&](int worker) { return end_of_stretch(worker); });
-    share(threads_, [&](int worker) { work(stretches, worker); });
+  int64_t tasks() const override { return tasks_; }
+  int workers() const override { return threads_; }
+  int64_t work(int worker, const Scratch& scratch) override {
+    return work(*stretches_, worker % threads_, scratch);
   }
 
  private:
@@ -100,11 +103,9 @@ class Launch {
 
   // A thread learns its next task early, so that it can prefetch for it, except near the end, where
   // that would keep the task from an idle thread.
-  void work(Stretches& stretches, int worker) {
-    const Scratch& scratch = scratch_[worker];
+  int64_t work(Stretches& stretches, int place, const Scratch& scratch) {
     const Entry *entry = entries_.get(), *packed_entry = nullptr;
     int64_t packed_block = 0;  // of the right operand in the last tile, among those of its entry
-    int place = worker;
     const auto take = [&](Task& task) {
       int64_t number;
       if (!stretches.claim(place, number)) return false;
@@ -120,7 +121,8 @@ class Launch {
 
     Task tasks[2];
     Task *current = tasks, *next = tasks + 1;
-    for (bool known = false; known || take(*current); std::swap(current, next)) {
+    int64_t done = 0;
+    for (bool known = false; known || take(*current); std::swap(current, next), ++done) {
       known = stretches.left_in(place) >= (threads_ > 1 ? 3 : 1) && take(*next);
       if (known && current->tile.method == Method::packed && next->tile.method == Method::packed) {
         current->tile.next = &next->tile;
@@ -129,6 +131,7 @@ class Launch {
       core_.compute(current->tile, scratch);
       if (current->tile.split_sums) finish_split(*current, scratch);
     }
+    return done;
   }
 
   char* sums_of(const Entry& entry, int64_t index, int64_t split) const {
@@ -168,13 +171,20 @@ class Launch {
   int64_t tasks_ = 0, split_bytes_ = 0;
   std::vector<int64_t> finished_splits_;
   Memory split_sums_;
-  const Scratch* scratch_;
+  std::optional<Stretches> stretches_;
 };
 
 }  // namespace
 
 void run_tiles(const Problem& problem, const Slice* slices, int64_t count, const TileCore& core) {
-  Launch(problem, slices, count, core).run();
+  Tiles tiles(problem, slices, count, core);
+  const Scratch* const scratch = team_scratch(tiles.workers());
+  share(tiles.workers(), [&](int worker) { tiles.work(worker, scratch[worker]); });
+}
+
+std::unique_ptr<Stage> tile_stage(const Problem& problem, const Slice* slices, int64_t count,
+                                  const TileCore& core) {
+  return std::make_unique<Tiles>(problem, slices, count, core);
 }
 
 }  // namespace ckreg::cpu

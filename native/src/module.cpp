@@ -28,9 +28,11 @@ class Prepared {
     std::memcpy(words_.data(), bytes.data(), words_.size() * sizeof(int64_t));
     if (words_.size() < kHeaderWords || words_[0] != kAbiVersion)
       throw std::invalid_argument("this plugin was built for another version of ckreg; rebuild it");
-    const Problem problem{reinterpret_cast<const Header*>(words_.data()),
-                          words_.data() + kHeaderWords, nullptr};
-    if (kHeaderWords + problem.word_count() != words_.size() ||
+    const int64_t size = words_.size();
+    words_.push_back(0);  // the length of the trailer, if there is none
+    const Problem problem = Problem::starting_at(words_.data());
+    const int64_t rest = size - kHeaderWords - problem.word_count();
+    if (rest < 0 || (rest && problem.end()[0] != rest - 1) ||
         address_count < size_t(problem.header->groups * problem.tensors()))
       throw std::invalid_argument("the encoded problem does not match its header");
     validate_codes(problem);

@@ -6,6 +6,9 @@
 //   Header | dtype[tensors] | Step[...] | per group: extent[modes], stride[tensors][modes]
 //
 // Tensors are ordered A members, B members, Ds, E. Addresses arrive apart, at each launch.
+// A chain (ckreg/cores/_chain.py) goes on with a trailer:
+//
+//   its length | each later problem | the family's words
 #pragma once
 
 #include <cstdint>
@@ -139,6 +142,10 @@ struct Problem {
   // A promise that each axis has one mode. Given as a constant, it removes the loops over modes.
   bool flat = false;
 
+  static CKREG_INLINE Problem starting_at(const int64_t* first) {
+    return {reinterpret_cast<const Header*>(first), first + sizeof(Header) / sizeof *first,
+            nullptr};
+  }
   CKREG_INLINE Problem at(const uint64_t* others) const { return {header, words, others, flat}; }
 
   CKREG_INLINE int members(Side side) const { return int(header->members[side]); }
@@ -165,6 +172,7 @@ struct Problem {
   }
 
   CKREG_INLINE int64_t word_count() const { return group(header->groups).words - words; }
+  CKREG_INLINE const int64_t* end() const { return words + word_count(); }
 };
 
 }  // namespace ckreg

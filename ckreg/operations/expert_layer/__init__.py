@@ -1,0 +1,1 @@
+"""A whole layer of experts, from the routing to the summed result."""

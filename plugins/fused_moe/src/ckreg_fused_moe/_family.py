@@ -1,0 +1,86 @@
+"""Two products whose batches, the experts, share the rows that the routing sorts."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+import ckreg
+from ckreg.cores import Chain, ChainFamily, Gemm, Step
+
+_CACHE_LINE = 64
+
+
+class FusedMoe(ChainFamily):
+    name = "fused_moe"
+    operation = ckreg.ExpertLayer
+    features = "modifiers", "scales"
+    kernels = importlib.import_module("._kernels", __package__)
+
+    @classmethod
+    def lower_chain(cls, argument: ckreg.ExpertLayer) -> Chain:
+        x, up, down, f = argument.x, argument.up, argument.down, argument.activation
+        gathered = _rows(argument, "the gathered tokens", x.dtype, argument.hidden)
+        wide = _rows(argument, "the first product", argument.accumulator, up.weight.shape[2])
+        hidden = _rows(argument, "the activation", x.dtype, argument.intermediate)
+        terms = _rows(argument, "the experts' results", argument.accumulator, argument.hidden)
+        tensors = (*argument.inputs, argument.y, gathered, wide, hidden, terms)
+        # The cores' epilogue has the plain activations. The rest take a pass of their own.
+        if f.is_modified:
+            first = _product(tensors, gathered, *up, wide)
+        else:
+            first = _product(tensors, gathered, *up, hidden, f.op, f.gate)
+
+        given = x, *up, *down, argument.ids, argument.weights, argument.y
+        matrices = x, argument.ids, argument.weights, argument.y, gathered, wide, hidden, terms
+        words = (  # struct Layer of kernels/layer.h
+            *argument.ids.shape,
+            *(word for t in matrices for word in (Chain.code(t.dtype), *t.strides)),
+            *(f.is_modified, Chain.code(f.op), Chain.code(f.gate), f.square),
+            *(f.alpha, f.gate_cap, f.up_cap, f.clamp, f.clamp_after, f.shift),
+        )
+        slots = tuple(0 if t is None else tensors.index(t) for t in given)
+        return Chain((first, _product(tensors, hidden, *down, terms)), slots, words)
+
+
+def _rows(argument: ckreg.ExpertLayer, name: str, dtype: str, columns: int) -> ckreg.Tensor:
+    """A row for each choice. An odd number of cache lines spreads them over the cache's sets."""
+    shape = argument.tokens * argument.top_k, columns
+    itemsize = ckreg.Tensor(name, dtype, (), ()).itemsize
+    lines = -(-columns * itemsize // _CACHE_LINE) | 1
+    return ckreg.Tensor(name, dtype, shape, (lines * _CACHE_LINE // itemsize, 1), argument.device)
+
+
+def _product(
+    tensors: tuple[ckreg.Tensor, ...],
+    a: ckreg.Tensor,
+    weight: ckreg.Tensor,
+    scale: ckreg.Tensor | None,
+    bias: ckreg.Tensor | None,
+    e: ckreg.Tensor,
+    activation: str | None = None,
+    gate: Any = None,
+) -> Gemm:
+    experts, k, n = weight.shape
+    a_row, a_k = a.broadcast_strides(a.shape, a.name)
+    strides = {a: (0, a_row, 0, a_k)}  # along the experts, the rows, N and K
+    for member in [weight] if scale is None else [weight, scale]:
+        expert, along_k, along_n = member.broadcast_strides(weight.shape, weight.name)
+        strides[member] = expert, 0, along_n, along_k
+    if bias is not None:
+        expert, along_n = bias.broadcast_strides((experts, n), weight.name)
+        strides[bias] = expert, 0, along_n, 0
+    e_row, e_n = e.broadcast_strides(e.shape, e.name)
+    strides[e] = 0, e_row, e_n, 0
+    return Gemm(
+        tensors=tensors,
+        slots=np.array([list(map(tensors.index, strides))]),
+        ranks=(1, 1, 1, 1),
+        extents=np.array([[experts, a.shape[0], n, k]], np.int64),
+        strides=np.array([list(strides.values())], np.int64),
+        epilogue=tuple(Step(op) for op in (bias and "add", activation) if op),
+        k_batch=1,
+        b_steps=() if scale is None else (Step("multiply"),),
+        ragged=True,
+        gate=gate,
+    )
