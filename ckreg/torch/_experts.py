@@ -1,32 +1,16 @@
 """Runs a module that stores its experts as transformers' do."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrize
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
-from ckreg.torch import _fixed_nk
+from ckreg.torch import _fixed_nk, _gates, _layer
+from ckreg.torch._layer import Projection
 from ckreg.torch._operator import autocast, cast, needs_gradient
 from ckreg.torch._routing import Routing, combine, route, spread
-
-# By exact class, since a subclass may compute something else.
-_FUSED = {
-    "torch.nn.modules.activation.ReLU": "relu",
-    "torch.nn.modules.activation.SiLU": "silu",
-    "transformers.activations.SiLUActivation": "silu",
-    "transformers.activations.GELUActivation": "gelu",
-    "transformers.activations.GELUTanh": "fast_gelu",
-    "transformers.activations.NewGELUActivation": "fast_gelu",
-}
-
-
-class Projection(NamedTuple):
-    weight: Tensor
-    scale: Tensor | None  # of int8 weights
-    bias: Tensor | None
 
 
 def projections(module: Any) -> tuple[str, str]:
@@ -86,10 +70,12 @@ def forward(
     """[T,H], [T,k] and [T,k] to [T,H]. An id that names no expert contributes nothing."""
     check_choices(hidden_states, top_k_index, top_k_weights)
     up, down = read(module)
+    x, dtype = as_input(hidden_states, down), hidden_states.dtype
+    if (y := _layer.run(module, up, down, x, top_k_index, top_k_weights, dtype)) is not None:
+        return y
     routing = route(top_k_index, down.weight.shape[0])
-    x = spread(as_input(hidden_states, down), routing)
-    y = run(module, up, down, x, routing)
-    return combine(y, top_k_weights, routing, hidden_states.dtype)
+    y = run(module, up, down, spread(x, routing), routing)
+    return combine(y, top_k_weights, routing, dtype)
 
 
 def check_choices(x: Tensor, ids: Tensor, weights: Tensor) -> None:
@@ -166,31 +152,6 @@ def _activate(module: Any, x: Tensor) -> Tensor:
 
 def _fused_step(module: Any) -> str:
     """The epilogue step that does what `_activate` does, if one is known to."""
-    act_fn = getattr(module, "act_fn", None)
-    activation = _FUSED.get(_full_name(type(act_fn)), "")
-    if not activation or _is_watched(act_fn):
-        return ""
-    if not getattr(module, "has_gate", True):
-        return activation
-    if hasattr(module, "_apply_gate") and (
-        "_apply_gate" in module.__dict__
-        or _full_name(type(module)._apply_gate)
-        != "transformers.integrations.moe._default_apply_gate"
-    ):
-        return ""
-    return f"gated {activation} halves"
-
-
-def _is_watched(act_fn: Any) -> bool:
-    """Whether calling it would run more than its class's forward."""
-    return bool(
-        act_fn._forward_hooks
-        or act_fn._forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or "forward" in act_fn.__dict__
-    )
-
-
-def _full_name(defined: Any) -> str:
-    return f"{defined.__module__}.{defined.__name__}"
+    words = _gates.usual(module)
+    plain = len(words) == (3 if getattr(module, "has_gate", True) else 1)
+    return " ".join(map(str, words)) if plain else ""

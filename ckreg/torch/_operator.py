@@ -14,7 +14,7 @@ from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.torch import _batching, _derivatives, _fake, _sharding
 from ckreg.torch._rules import Inputs, Rules
 
-_LIBRARY = torch.library.Library("ckreg", "FRAGMENT")
+LIBRARY = torch.library.Library("ckreg", "FRAGMENT")
 
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -121,20 +121,20 @@ def _is_virtual(tensor: Tensor) -> bool:
 
 def _register(rules: Rules, record: Callable[..., Any]) -> Any:
     name, schema = rules.name, torch.library.infer_schema(rules.launch, mutates_args=())
-    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     packet = getattr(torch.ops.ckreg, name)
     op = packet.default
 
     def implement(key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
-        _LIBRARY.impl(name, torch._disable_dynamo(kernel), key, with_keyset=with_keyset)
+        LIBRARY.impl(name, torch._disable_dynamo(kernel), key, with_keyset=with_keyset)
 
     implement("CompositeExplicitAutograd", _backend_kernel(rules))
     implement("Autograd", _derivatives.autograd_kernel(rules, op, record), with_keyset=True)
     implement("Batched", _batching.legacy_kernel(rules))
     for key in "AutocastCPU", "AutocastCUDA":
         implement(key, _autocast_kernel(rules, op, key))
-    torch.library.register_fake(op, _fake.kernel(rules), lib=_LIBRARY)
-    torch.library.register_vmap(op, _batching.vmap_rule(rules), lib=_LIBRARY)
+    torch.library.register_fake(op, _fake.kernel(rules), lib=LIBRARY)
+    torch.library.register_vmap(op, _batching.vmap_rule(rules), lib=LIBRARY)
     register_flop_formula(packet, get_raw=True)(lambda *inputs, out_val: rules.flops(*inputs))
     return op
 

@@ -35,7 +35,7 @@ def route(ids: Tensor, count: int) -> Routing:
 
 def spread(x: Tensor, routing: Routing) -> Tensor:
     """The token of each row."""
-    if _is_transformed():  # copied and then permuted, so that no gradient is added atomically
+    if is_transformed():  # copied and then permuted, so that no gradient is added atomically
         copies = x[:, None].expand(-1, routing.rows.shape[1], -1)
         return copies.flatten(0, 1).index_select(0, routing.choices)
     if needs_gradient([x]):
@@ -48,14 +48,14 @@ def combine(y: Tensor, weights: Tensor | None, routing: Routing, dtype: torch.dt
     `dtype`. The weights keep their precision, or experts that nearly cancel would give zero."""
     if weights is not None and weights.dtype != y.dtype:
         weights = cast(weights, torch.promote_types(weights.dtype, y.dtype))
-    if _is_transformed():
+    if is_transformed():
         return _plain_sums(y, weights, routing.rows, dtype)
     if needs_gradient([y] if weights is None else [y, weights]):
         return _Combine.apply(y, weights, dtype, *routing)
     return _sums(y, weights, routing.rows, dtype)
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """torch.func and forward mode follow neither the Functions below nor embedding_bag."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 

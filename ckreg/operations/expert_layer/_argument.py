@@ -66,6 +66,8 @@ class ExpertLayer(Argument):
         self.tokens, self.hidden = tokens.shape
         self.experts, self.intermediate, _ = second.weight.shape
         self._check_sizes(tokens, first.weight, second.weight)
+        _check_columns(*first)
+        _check_columns(*second)
         choices = _choices(ids, weights, self.tokens)
         self.top_k = choices[0].shape[1]
         self.accumulator = accumulator(tokens.dtype, tokens.dtype)
@@ -246,14 +248,16 @@ def _projection(name: str, operand: Any, bias: Any, x: Tensor, axes: str) -> Pro
             )
     if weight.dtype == "int8" and not paired:
         raise ArgumentTypeError(f"{name} is int8, so it must be a pair: (codes, scales [E,1,N])")
-    experts, _, n = weight.shape
     scale = view(f"{name}_scale", operand[1]) if paired else None
-    added = None if bias is None else view(f"{name}_bias", bias)
-    for tensor, shape in (scale, (experts, 1, n)), (added, (experts, n)):
+    return Projection(weight, scale, None if bias is None else view(f"{name}_bias", bias))
+
+
+def _check_columns(weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
+    experts, _, n = weight.shape
+    for tensor, shape in (scale, (experts, 1, n)), (bias, (experts, n)):
         if tensor is not None:
             check_values(tensor, FLOATS)
-            tensor.broadcast_strides(shape, f"one value for each expert and column of {name}")
-    return Projection(weight, scale, added)
+            tensor.broadcast_strides(shape, f"the experts and columns of {weight.name}")
 
 
 def _choices(ids: Any, weights: Any, tokens: int) -> tuple[Tensor, Tensor]:
