@@ -16,6 +16,7 @@ from ckreg.cores import _gemm
 from ckreg.cores.triton import _launch, _variant
 from ckreg.problems import ContractionProblem as Contraction
 from ckreg.problems import Dtypes, Operand
+from ckreg.problems import ExpertLayerProblem as Layer
 from ckreg.problems import GroupedGemmFixedNKProblem as FixedNK
 from ckreg.problems import GroupedGemmProblem as Grouped
 
@@ -60,8 +61,26 @@ ALIGNED = {
         sizes={"g": 2, "j": 3, "m": 5, "n": 136, "k": 24},
         k_batch=2,
     ),
+    "layer": Layer(
+        dtype=Dtypes("bfloat16", "int8"),
+        **{"tokens": 140, "hidden": 144, "intermediate": 80, "experts": 3, "top_k": 2},
+        biases=["up", "down"],
+        layout="RCR",
+        routing="skewed",
+    ),
 }
 ODD = {
+    "layer_of_many_choices": Layer(
+        dtype="float32",
+        **{"tokens": 350, "hidden": 3, "intermediate": 5, "experts": 2, "top_k": 3},
+        activation=["gated", "silu", "interleaved", "clamp", 0.5, "alpha", 1.702, "shift", 1],
+        routing="stray",
+    ),
+    "layer_of_long_rows": Layer(
+        dtype="float64",
+        **{"tokens": 2, "hidden": 260, "intermediate": 259, "experts": 9, "top_k": 1},
+        activation=["gated", "silu", "halves", "softcap", 0.7, 25, "clamp_after", 0.3],
+    ),
     "any_strides": Grouped(
         dtype="float32",
         m=[7, 3],
@@ -118,7 +137,7 @@ def test_the_catch_all(device, name):
     assert_right(ODD[name], device, repeat=False)
 
 
-@pytest.mark.parametrize("schema", [Grouped, FixedNK, Contraction])
+@pytest.mark.parametrize("schema", [Grouped, FixedNK, Contraction, Layer])
 def test_random_problems(schema):
     def is_small(argument):
         return 0 < argument.flops < 2**19 and argument.k_batch < 4
@@ -141,6 +160,12 @@ def test_the_paths_of_huge_problems(monkeypatch, device, name):
     assert_right(ODD[name], device, repeat=False)
 
 
+def test_a_layer_with_more_blocks_than_workgroups(monkeypatch, device):
+    family = type(supporting(ODD["layer_of_long_rows"].bind(device))[0].implementation)
+    monkeypatch.setattr(f"{family.kernels.__package__}._triton._MOST_WORKGROUPS", 1)
+    assert_right(ODD["layer_of_long_rows"], device, repeat=False)
+
+
 @pytest.mark.parametrize(("dtype", "ulp"), [(np.float16, 2**-10), (bfloat16, 2**-7)])
 def test_float64_is_rounded_once(device, dtype, ulp):
     near_ties = np.array([[1 + ulp / 2 + 2**-40], [-1 - 3 * ulp / 2 + 2**-40], [1e300], [0]])
@@ -151,7 +176,7 @@ def test_float64_is_rounded_once(device, dtype, ulp):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["grouped", "experts", "contraction"])
+@pytest.mark.parametrize("name", ["grouped", "experts", "contraction", "layer"])
 def test_the_check_before_the_first_launch_passes(monkeypatch, tmp_path, name):
     monkeypatch.setenv("CKREG_CACHE_DIR", str(tmp_path))
     argument = ALIGNED[name].bind("cuda")

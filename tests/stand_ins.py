@@ -61,7 +61,7 @@ def interpret():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from ckreg.cores.triton import _kernels, _launch
+    from ckreg.cores.triton import _launch
 
     def word(value):
         if isinstance(value, tuple):
@@ -70,7 +70,7 @@ def interpret():
 
     def launch(program, like, grid, *words):
         with np.errstate(all="ignore"):
-            getattr(_kernels, program.name)[grid](*word(words), *program.constants)
+            program.kernel()[grid](*word(words), *program.constants)
 
     _launch.Program.launch = launch
     _mend(interpreter, np, tl)

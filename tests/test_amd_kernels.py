@@ -33,6 +33,17 @@ PROBLEMS = {
         b_op: multiply
         epilogue: [add, fast_gelu]
     """,
+    "fused_moe": """
+        operation: expert_layer
+        dtype: bfloat16
+        layout: RCR
+        tokens: 40
+        hidden: 512
+        intermediate: 256
+        experts: 8
+        top_k: 2
+        activation: [gated, silu, interleaved, clamp, 7, softcap, 4, 25]
+    """,
     "wmma_contraction": """
         operation: contraction
         dtype: float16

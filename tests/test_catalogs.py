@@ -143,7 +143,7 @@ def test_instances_yaml_is_what_is_installed():
         assert {instance.family for instance in own} == {path.parent.name}
         listed += own
     families = {instance.family for instance in listed}
-    assert families == {"xdl_grouped", "wmma_fixed_nk", "wmma_contraction"}
+    assert families == {"xdl_grouped", "wmma_fixed_nk", "wmma_contraction", "fused_moe"}
     assert set(listed) == {each for each in factory().instances() if each.family in families}
 
 

@@ -233,7 +233,7 @@ def test_the_error_bound_notices_small_mistakes(dtype):
     problem = ExpertLayerProblem(dtype=dtype, activation=GPT_OSS, biases=["up", "down"], **sizes)
     expected = Expected(problem.bind())
     assert expected.mistake([own_factory().plan(problem.bind())()]) is None
-    for change in {"activation": GPT_OSS[:-1] + (0.5,)}, {"biases": ["up"]}, {"routing": "skewed"}:
+    for change in {"activation": (*GPT_OSS[:-1], 0.5)}, {"biases": ["up"]}, {"routing": "skewed"}:
         assert expected.mistake([own_factory().plan(replace(problem, **change).bind())()])
 
 

@@ -50,7 +50,7 @@ def test_a_field_chooses_among_the_operations():
     found = own_factory().instances(epilogue=[("gated", "silu", "halves")], target="cpu-generic")
     assert [each.family for each in found] == ["wmma_fixed_nk"]
     found = own_factory().instances(layout="RCR", target="cpu-generic")
-    assert {each.family for each in found} == {"xdl_grouped", "wmma_fixed_nk"}
+    assert {each.family for each in found} == {"xdl_grouped", "wmma_fixed_nk", "fused_moe"}
 
 
 @pytest.mark.parametrize("schema", BUILT_IN)

@@ -139,6 +139,18 @@ def test_torch_compile_takes_it_until_a_gradient_is_needed(calls, name):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("listed", ["wmma_fixed_nk", "wmma_fixed_nk, vendor"])
+def test_a_catalog_without_the_layers_kernels_keeps_the_parts(monkeypatch, write, calls, listed):
+    torch.compiler.reset()
+    factory = ckreg.Factory(catalog=write(f"instances: [{listed}]"))
+    for home in "ckreg", "ckreg._api":
+        monkeypatch.setattr(f"{home}.default_factory", lambda: factory)
+    module = experts_of("mixtral")
+    for ours in module, torch.compile(module, fullgraph=True, backend="aot_eager"):
+        assert_like_eager(module, ours)
+    assert not calls
+
+
 def test_a_models_own_gate_compiles():
     torch.compiler.reset()
     module = experts_of("gpt_oss")

@@ -18,7 +18,7 @@ from ckreg.cli._common import (
 )
 from ckreg.contracts._targets import AMD_CARDS, Target, architecture
 from ckreg.cores._family import NativeFamily
-from ckreg.cores.triton._launch import TritonKernel
+from ckreg.cores._kernel import Kernel
 from ckreg.cores.triton._params import TritonParams
 from ckreg.cores.triton._resources import compile_for
 
@@ -52,7 +52,7 @@ def compile_instances(
             continue
         try:
             kernel = family.kernel(argument)
-            assert isinstance(kernel, TritonKernel)
+            assert not isinstance(kernel, Kernel)
             built[instance] = compile_for(kernel, architecture(target), card)
         except Exception as cause:
             message = f"{instance.id} did not compile: {type(cause).__name__}: {cause}"

@@ -7,6 +7,7 @@ from ckreg.cores._family import NativeFamily
 from ckreg.cores._gemm import Gemm
 from ckreg.cores.cpu._params import CpuParams
 from ckreg.cores.cuda._params import CudaParams
+from ckreg.cores.triton._chain import Pass
 from ckreg.cores.triton._params import TritonParams
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "CudaParams",
     "Gemm",
     "NativeFamily",
+    "Pass",
     "Step",
     "TritonParams",
 ]

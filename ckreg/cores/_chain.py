@@ -7,10 +7,10 @@ from typing import Any, cast
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Support
 from ckreg.cores._codes import DTYPES, GATES, OPS, code_of
-from ckreg.cores._family import NativeFamily, _lowered
+from ckreg.cores._family import AnyKernel, NativeFamily, _lowered
 from ckreg.cores._gemm import Gemm
 from ckreg.cores._kernel import Kernel
-from ckreg.cores.triton._launch import TritonKernel
+from ckreg.cores.triton._chain import TritonChain
 from ckreg.cores.triton._params import TritonParams
 
 
@@ -63,7 +63,10 @@ class ChainFamily(NativeFamily):
             return self.params.seconds(argument, self.target)
         return sum(map(self._seconds, self.chain(argument).gemms))
 
-    def kernel(self, argument: Argument) -> Kernel | TritonKernel:
+    def kernel(self, argument: Argument) -> AnyKernel:
         chain = self.chain(argument)
+        if isinstance(self.params, TritonParams):
+            package = str(self.kernels.__package__)
+            return TritonChain(package, self.params, self.target, argument, chain)
         threaded = self.kernels if self.target.device == "cpu" else None
         return Kernel(self._make, chain.encode(), list(chain.slots), None, threaded)

@@ -22,10 +22,12 @@ from ckreg.cores._typical import typical
 from ckreg.cores.cpu._params import CpuParams
 from ckreg.cores.cuda._params import CudaParams, Gather, Panels
 from ckreg.cores.triton import _launch
+from ckreg.cores.triton._chain import TritonChain
 from ckreg.cores.triton._launch import TritonKernel
 from ckreg.cores.triton._params import TritonParams
 from ckreg.memory._cards import driver_refusal
 
+AnyKernel = Kernel | TritonKernel | TritonChain
 _CORES = get_args(CpuParams | CudaParams | TritonParams | Staged)
 
 # Every instance of a family asks about the same argument, so it is lowered once.
@@ -142,7 +144,7 @@ class NativeFamily(Family):
             known[own] = float(self._rules.estimate(rounded, self.target))
         return known[own]
 
-    def kernel(self, argument: Argument) -> "Kernel | TritonKernel":
+    def kernel(self, argument: Argument) -> AnyKernel:
         gemm = self._as_run(argument)
         if isinstance(self.params, TritonParams):
             return TritonKernel(str(self.kernels.__package__), self.params, self.target, gemm)
@@ -180,7 +182,7 @@ class NativeFamily(Family):
         kernel = self.kernel(argument)
         return kernel.workspace_bytes if isinstance(kernel, Kernel) else None
 
-    def repeatable(self, argument: Argument) -> "Kernel | TritonKernel | None":
+    def repeatable(self, argument: Argument) -> AnyKernel | None:
         """The kernel, if a launch on other buffers with the same 16-byte alignment needs no
         Python. That is known only of the tile cores."""
         return self.kernel(argument) if _inherits(self, "launch", "workspace_bytes") else None

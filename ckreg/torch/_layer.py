@@ -1,5 +1,6 @@
 """A module's experts in one call of `ckreg.expert_layer`, where nothing needs their parts."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch.nn import Parameter
 from torch.utils.flop_counter import register_flop_formula
 
 import ckreg
+from ckreg.memory._dtypes import FLOATS, HALVES
+from ckreg.problems import Dtypes, ExpertLayerProblem
 from ckreg.torch import _gates
 from ckreg.torch._operator import LIBRARY, autocast, cast, is_traced, needs_gradient
 from ckreg.torch._routing import is_transformed
@@ -43,6 +46,8 @@ def run(
             return None
     elif is_traced(tensors):
         return None
+    if not _has_kernel(x.dtype):
+        return None
     turned = getattr(module, "is_transposed", False)
     if down.weight.shape[2 if turned else 1] != x.shape[1]:
         return None
@@ -54,6 +59,27 @@ def run(
     if compiles or profiler._is_profiler_enabled:
         return _OP(*operands, step_text(activation), dtype)
     return _launch(*operands, activation, dtype)
+
+
+def _has_kernel(dtype: torch.dtype) -> bool:
+    """A catalog, or a choice of plugins, may leave only the parts' kernels."""
+    factory = ckreg.default_factory()
+    return _is_listed(factory, factory.registry.instances, dtype)
+
+
+# As torch.compiler.assume_constant_result does, without importing the compiler.
+_has_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=8)
+def _is_listed(factory: ckreg.Factory, _installed: object, dtype: torch.dtype) -> bool:
+    """Whether a kernel takes every layer of this dtype, by one with odd sizes and all features."""
+    if (name := str(dtype).removeprefix("torch.")) not in FLOATS:
+        return False
+    types = Dtypes(name, "int8" if name in HALVES else None)
+    sizes = {"tokens": 3, "hidden": 3, "intermediate": 3, "experts": 3, "top_k": 3}
+    hardest = ExpertLayerProblem(dtype=types, activation=["relu", "square"], **sizes)
+    return any(each.plugin != "vendor" for each in factory.resolve(hardest.describe()))
 
 
 def _launch(*inputs: Any) -> Tensor:

@@ -43,3 +43,21 @@ instances:
     name: "decode"
     params: {core: stream, dtypes: all}
     run_on_hardware: true
+
+  # AMD. A CDNA wave has 64 lanes of 512 registers, and an RDNA wave has 32 lanes of 256.
+  - family: fused_moe
+    target: [gfx90a, gfx942, gfx950]
+    name: "prefill-{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 128, tile_n: 128, tile_k: 64, waves: 4, pipeline: v3, takes: aligned}
+  - family: fused_moe
+    target: [gfx1100, gfx1201]
+    name: "prefill-{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 128, tile_n: 128, tile_k: 32, waves: 8, pipeline: v3, takes: aligned}
+  - family: fused_moe
+    target: [gfx90a, gfx942, gfx950, gfx1100, gfx1201]
+    name: "decode-{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 16, tile_n: 128, tile_k: 64, waves: 4, pipeline: v3, takes: aligned}
+  - family: fused_moe
+    target: [gfx90a, gfx942, gfx950, gfx1100, gfx1201]
+    name: "any-{tile_m}x{tile_n}x{tile_k}"
+    params: {core: triton, tile_m: 64, tile_n: 64, tile_k: 32, waves: 4, pipeline: v1, takes: all}

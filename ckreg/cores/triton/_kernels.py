@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from ckreg.cores.triton import _variant
-from ckreg.cores.triton._elements import along, apply, dtype, rounded, start
+from ckreg.cores.triton._elements import along, apply, start
+from ckreg.cores.triton.elements import dtype, rounded
 
 STRIP = tl.constexpr(16)  # rows that one workgroup of `add_splits` finishes
 _BAND = tl.constexpr(8)  # rows of tiles that run side by side, and share B in the cache

@@ -18,6 +18,7 @@ from ckreg.memory._libraries import is_torch
 from ckreg.memory._streams import current_stream, is_capturing, outlast_launch, synchronize
 from ckreg.memory._tensor import Tensor
 
+_KERNELS = "ckreg.cores.triton._kernels"
 _WORDS_AT_ONCE = 64
 _TILES_AT_ONCE = 2**21  # HIP counts a grid's threads in 32 bits
 _MOST_SPLITS = 2**16 - 1  # the second extent of a grid
@@ -43,17 +44,19 @@ def why_absent() -> str | None:
 
 
 class Program:
-    """A kernel of _kernels.py with its constants. Every other argument is a 64-bit word."""
+    """A kernel with its constants. Every other argument is a 64-bit word."""
 
-    def __init__(self, name: str, waves: int, stages: int, *constants: Any) -> None:
-        self.name, self.constants = name, constants
+    def __init__(self, module: str, name: str, waves: int, stages: int, *constants: Any) -> None:
+        self._module, self._name, self.constants = module, name, constants
         self._options = {"num_warps": waves, "num_stages": stages, "enable_fp_fusion": True}
         self._loaded: dict[str, Any] = {}
 
+    def kernel(self) -> Any:
+        return getattr(import_late(self._module), self._name)
+
     def compile(self, gpu: Any) -> Any:
         """For a `GPUTarget`. Triton keeps the result on disk, where a launch finds it."""
-        triton = import_late("triton")
-        kernel = getattr(_kernels(), self.name)
+        triton, kernel = import_late("triton"), self.kernel()
         names = kernel.arg_names
         constants = dict(
             zip(names[len(names) - len(self.constants) :], self.constants, strict=True)
@@ -76,16 +79,12 @@ class Program:
             raise LaunchError(f"Triton raised {type(error).__name__}: {error}") from error
 
 
-_program = functools.cache(Program)
-WRITE_WORDS = Program("write_words", 1, 1)
+program = functools.cache(Program)
+WRITE_WORDS = Program(_KERNELS, "write_words", 1, 1)
 
 
 def _torch() -> ModuleType:
     return import_late("torch")
-
-
-def _kernels() -> ModuleType:
-    return import_late("ckreg.cores.triton._kernels")
 
 
 class TritonKernel:
@@ -104,10 +103,10 @@ class TritonKernel:
         self._splits = max(
             1, min(gemm.k_batch, -(-self._table.longest_k // v.tile_k), _MOST_SPLITS)
         )
-        stages = 2 if params.pipeline == "v3" else 1
-        self.programs = [_program("multiply", params.waves, stages, v, self._schedule.locate)]
+        stages, locate = 2 if params.pipeline == "v3" else 1, self._schedule.locate
+        self.programs = [program(_KERNELS, "multiply", params.waves, stages, v, locate)]
         if v.split:
-            self.programs.append(_program("add_splits", 4, 1, v, self._schedule.locate))
+            self.programs.append(program(_KERNELS, "add_splits", 4, 1, v, locate))
 
     def run(self, addresses: list[int], like: Tensor) -> None:
         """`like` supplies the device, the stream and the allocator."""
@@ -152,6 +151,6 @@ class TritonKernel:
             words = table.address, schedule, partial.address if partial else 0, sums, first
             self.programs[0].launch(like, (count, self._splits), *words)
             if v.split:
-                strips = v.tile_m // _kernels().STRIP.value
+                strips = v.tile_m // import_late(_KERNELS).STRIP.value
                 self.programs[1].launch(like, (count, strips), *words, self._splits)
         outlast_launch(like)

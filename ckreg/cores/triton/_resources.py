@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ckreg._forks import import_late
 from ckreg.contracts._targets import AmdCard
+from ckreg.cores.triton._chain import TritonChain
 from ckreg.cores.triton._launch import WRITE_WORDS, TritonKernel
 
 
@@ -17,7 +18,7 @@ class Resources(NamedTuple):
     lds_bytes: int
 
 
-def compile_for(kernel: TritonKernel, architecture: str, card: AmdCard) -> Resources:
+def compile_for(kernel: TritonKernel | TritonChain, architecture: str, card: AmdCard) -> Resources:
     compilers = import_late("triton.backends.compiler")
     gpu = compilers.GPUTarget("hip", architecture, card.wave_size)
     WRITE_WORDS.compile(gpu)
