@@ -59,7 +59,7 @@ def main(device: str) -> None:
         for direction, found in speed_ups.items():
             for phase, tokens in layer.tokens.items():
                 calls = contestants(layer, experts, tokens, backward=direction != "forward")
-                _check(calls)
+                check(calls)
                 times = _medians(calls, device)
                 speed_up = min(times[peer] for peer in PEERS) / times["ckreg"]
                 found.setdefault(layer.name, []).append(speed_up)
@@ -81,6 +81,8 @@ def build(layer: Layer, device: str) -> Any:
         intermediate_size=layer.intermediate,
         moe_intermediate_size=layer.intermediate,
         hidden_act="silu",
+        swiglu_alpha=1.702,  # these two are gpt-oss's
+        swiglu_limit=7.0,
     )
     with torch.device("meta"):
         experts = layer.module(config).to(torch.bfloat16)
@@ -115,7 +117,7 @@ def contestants(layer: Layer, experts: Any, tokens: int, backward: bool) -> dict
     return {name: functools.partial(run, name) for name in (*PEERS, "ckreg")}
 
 
-def _check(calls: Mapping[str, Any]) -> None:
+def check(calls: Mapping[str, Any]) -> None:
     """It also warms them up."""
     ours = calls["ckreg"]()
     for peer in PEERS:

@@ -35,6 +35,7 @@ _PARTS = {
     "host": "the host's time for one call",
     "threads": "a product on the CPU beside other threads and processes",
     "layer": "a whole layer of experts beside transformers'",
+    "fused": "that layer on the CPU in one call, beside its parts and the memory's speed",
 }
 
 
@@ -73,8 +74,13 @@ def main(arguments: list[str]) -> None:
             elif part == "threads":
                 if device == "cpu":
                     threads.main()
+            elif part == "fused":
+                if device == "cpu":
+                    from benchmarks import fused_layer  # only these two parts need transformers
+
+                    fused_layer.main()
             else:
-                from benchmarks import expert_layer  # no other part needs transformers
+                from benchmarks import expert_layer
 
                 expert_layer.main(device)
             if options.json:
