@@ -10,6 +10,12 @@ CKREG_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+// For the lines of dot products. Pairs are chosen on AMD's processors, and Zen 5 streams those
+// faster into the first cache.
+CKREG_INLINE void prefetch_stream(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kPaired ? 3 : 2);
+}
+
 inline constexpr int kPieceBytes = 4 * kCacheLine;  // that are requested at once
 
 // Requests the next piece, and returns the request that has the one after.

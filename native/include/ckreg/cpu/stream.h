@@ -90,7 +90,7 @@ void dot_products(const Pass<T>& pass, Ahead& ahead, T* kept) {
   int64_t k = 0;
   for (; k + Loaded::kElements <= depth; k += Loaded::kElements, address += advance) {
     CKREG_UNROLL
-    for (int i = 0; i < kRequests; ++i) prefetch(address + stream + i * between);
+    for (int i = 0; i < kRequests; ++i) prefetch_stream(address + stream + i * between);
     if constexpr (kRequests == 2)
       stream ^= 2 * apart;
     else if constexpr (kRequests == 1 && waits_for_memory(kRows, size_of(kType)))
