@@ -21,19 +21,4 @@ inline bool is_running(clockid_t clock) {
   return nanoseconds(clock) > before;
 }
 
-inline void relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#endif
-}
-
-// Returns whether `done()` came true in time.
-bool spin_until(int64_t deadline, auto done) {
-  while (!done()) {
-    if (nanoseconds() > deadline) return false;
-    relax();
-  }
-  return true;
-}
-
 }  // namespace ckreg::cpu

@@ -27,6 +27,24 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, uint32_t 
   syscall(SYS_futex, &word, operation | FUTEX_PRIVATE_FLAG, value, timeout, nullptr, bits);
 }
 
+void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+}
+
+// Returns whether `done()` came true in time.
+bool spin_until(int64_t deadline, auto done) {
+  while (!done()) {
+    if (nanoseconds() > deadline) return false;
+    relax();
+  }
+  return true;
+}
+
+thread_local Pool* sharing = nullptr;               // while this thread is its worker 0
+thread_local std::atomic<bool>* working = nullptr;  // if this thread is a helper
+
 }  // namespace
 
 Pool::~Pool() {
@@ -42,7 +60,9 @@ void Pool::share(Job job, int workers) {
   workers_.store(workers, std::memory_order_relaxed);
   state_.store(kOpen, std::memory_order_release);
   announce(workers);
+  sharing = this;
   job.body(job.context, 0);
+  sharing = nullptr;
   if (state_.fetch_and(~kOpen) != kOpen) await_helpers();
 }
 
@@ -95,6 +115,20 @@ void Pool::await_helpers() {
   if (lent) keep_off_this_core();
 }
 
+void Pool::await(const std::atomic<int>& flag) {
+  const auto is_set = [&] { return flag.load(std::memory_order_acquire); };
+  if (is_set()) return;
+  const int64_t deadline = nanoseconds() + kLinger;
+  while (!spin_until(nanoseconds() + kBetweenLooks, is_set)) {
+    const bool lent = sharing && sharing->lend_this_core();
+    if (!lent && nanoseconds() < deadline) continue;
+    if (working) *working = false;  // or its sleep would look like the loss of its core
+    flag.wait(false);
+    if (working) *working = true;
+    if (lent) sharing->keep_off_this_core();
+  }
+}
+
 // A helper that lost its core in the middle of a task would wait milliseconds for its next turn.
 bool Pool::lend_this_core() {
   const auto stalled = std::ranges::find_if(
@@ -109,6 +143,7 @@ bool Pool::lend_this_core() {
 }
 
 void Pool::serve(Helper& helper) {
+  working = &helper.working;
   bool wanted = true;
   for (uint32_t seen = 0; seen = await_job(helper, seen, wanted), !ending_;) {
     wanted = helper.number < workers_.load(std::memory_order_relaxed);

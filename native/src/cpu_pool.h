@@ -16,6 +16,9 @@ class Pool {
   ~Pool();
   void share(Job job, int workers);
 
+  // For a worker of any job, until another sets the flag and notifies it.
+  static void await(const std::atomic<int>& flag);
+
  private:
   struct alignas(64) Helper {
     Pool* pool;

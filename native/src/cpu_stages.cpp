@@ -3,8 +3,8 @@
 
 #include "ckreg/cpu/stages.h"
 #include "ckreg/cpu/team.h"
-#include "cpu_clock.h"
 #include "cpu_host.h"
+#include "cpu_pool.h"
 #include "cpu_stretches.h"
 
 namespace ckreg::cpu {
@@ -42,14 +42,6 @@ class Tasks final : public Stage {
 struct alignas(kCacheLine) Progress {
   std::atomic<int64_t> done = 0;
   std::atomic<int> ended = false;
-
-  // A worker waits only for tasks that others have claimed, so it needs none that has not come.
-  // If they take long, they may need its core.
-  void await() const {
-    constexpr int64_t kLongestSpin = 200 * kMicrosecond;
-    if (ended.load(std::memory_order_acquire)) return;
-    if (!spin_until(nanoseconds() + kLongestSpin, [&] { return ended.load(); })) ended.wait(false);
-  }
 };
 
 }  // namespace
@@ -71,7 +63,8 @@ void Stages::run() {
   std::vector<Progress> progress(stages_.size());
   share(workers, [&](int worker) {
     for (size_t i = 0; i < stages_.size(); ++i) {
-      if (i) progress[i - 1].await();
+      // It waits only for tasks that others have claimed, so it needs no worker that has not come.
+      if (i) Pool::await(progress[i - 1].ended);
       const int64_t done = stages_[i]->work(worker, scratch[worker]);
       if (!done || (progress[i].done += done) < stages_[i]->tasks()) continue;
       progress[i].ended = true;
