@@ -32,9 +32,8 @@ def main() -> None:
     source, copy = torch.ones(2, _COLD_BYTES // 4)
     moves = {"read": source.sum, "copy": lambda: copy.copy_(source)}
     print("\nA layer of experts on the CPU in bfloat16, with no gradient\n")
-    print(
-        f"| Layer | Tokens | Routing | {' | '.join(PEERS)} | Parts | ckreg | Speed-up | Over parts |"
-    )
+    peers = " | ".join(PEERS)
+    print(f"| Layer | Tokens | Routing | {peers} | Parts | ckreg | Speed-up | Over parts |")
     print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
     speed_ups, reading = [], []
     for layer in LAYERS:

@@ -63,7 +63,11 @@ ALIGNED = {
     ),
     "layer": Layer(
         dtype=Dtypes("bfloat16", "int8"),
-        **{"tokens": 140, "hidden": 144, "intermediate": 80, "experts": 3, "top_k": 2},
+        tokens=140,
+        hidden=144,
+        intermediate=80,
+        experts=3,
+        top_k=2,
         biases=["up", "down"],
         layout="RCR",
         routing="skewed",
@@ -72,13 +76,21 @@ ALIGNED = {
 ODD = {
     "layer_of_many_choices": Layer(
         dtype="float32",
-        **{"tokens": 350, "hidden": 3, "intermediate": 5, "experts": 2, "top_k": 3},
+        tokens=350,
+        hidden=3,
+        intermediate=5,
+        experts=2,
+        top_k=3,
         activation=["gated", "silu", "interleaved", "clamp", 0.5, "alpha", 1.702, "shift", 1],
         routing="stray",
     ),
     "layer_of_long_rows": Layer(
         dtype="float64",
-        **{"tokens": 2, "hidden": 260, "intermediate": 259, "experts": 9, "top_k": 1},
+        tokens=2,
+        hidden=260,
+        intermediate=259,
+        experts=9,
+        top_k=1,
         activation=["gated", "silu", "halves", "softcap", 0.7, 25, "clamp_after", 0.3],
     ),
     "any_strides": Grouped(
