@@ -77,7 +77,7 @@ def _is_listed(factory: ckreg.Factory, _installed: object, dtype: torch.dtype) -
     if (name := str(dtype).removeprefix("torch.")) not in FLOATS:
         return False
     types = Dtypes(name, "int8" if name in HALVES else None)
-    sizes = {"tokens": 3, "hidden": 3, "intermediate": 3, "experts": 3, "top_k": 3}
+    sizes: dict[str, Any] = {"tokens": 3, "hidden": 3, "intermediate": 3, "experts": 3, "top_k": 3}
     hardest = ExpertLayerProblem(dtype=types, activation=["relu", "square"], **sizes)
     return any(each.plugin != "vendor" for each in factory.resolve(hardest.describe()))
 

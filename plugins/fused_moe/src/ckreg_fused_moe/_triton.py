@@ -40,12 +40,11 @@ def steps(layer: ckreg.ExpertLayer, chain: Chain, tile_m: int) -> Iterator[Gemm 
 
     def over(name: str, count: int, columns: int, matrices: Any, *constants: Any) -> Pass:
         blocks = -(-count // _ROWS.value) * -(-columns // _COLUMNS.value)
-        words = count, columns, top_k, rows, *(w for m in matrices for w in (m, *m.strides))
+        words = count, columns, top_k, rows, *(w for m in matrices for w in _strided(m))
         types = (each.dtype for each in matrices)
         return Pass(name, min(blocks, _MOST_WORKGROUPS), words, (*types, *constants))
 
-    ids = layer.ids, *layer.ids.strides
-    words = choices, top_k, layer.experts, shape[0], rows, tiles, *ids
+    words = choices, top_k, layer.experts, shape[0], rows, tiles, *_strided(layer.ids)
     yield Pass("sort_choices", choices and max(layer.experts, 1), words, (layer.ids.dtype, tile_m))
     yield over("gather", choices, layer.hidden, [layer.x, gathered])
     yield scheduled(up)
@@ -53,6 +52,10 @@ def steps(layer: ckreg.ExpertLayer, chain: Chain, tile_m: int) -> Iterator[Gemm 
         yield over("apply_modified", choices, layer.intermediate, [first, hidden], *f)
     yield scheduled(down)
     yield over("add_terms", tokens, layer.hidden, [terms, layer.weights, layer.y], wide)
+
+
+def _strided(matrix: ckreg.Tensor) -> list[ckreg.Tensor | int]:
+    return [matrix, *matrix.strides]
 
 
 def _tile_rows(choices: int, experts: int, tile_m: int) -> int:
