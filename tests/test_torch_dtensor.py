@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -142,3 +143,4 @@ if __name__ == "__main__":
     mistakes_are_refused_on_every_rank(line)
     distributed.barrier()
     distributed.destroy_process_group()
+    time.sleep(0.1)  # gloo's threads outlive it, and abort if they free a tensor as Python exits

@@ -109,6 +109,32 @@ def test_the_example_learns(device, request):
     assert losses[-1] < losses[0] / 2
 
 
+LATE_THREAD = """
+import sys, time, torch, ckreg.torch
+from torch import distributed
+
+distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+experts = torch.nn.Module()
+experts.gate_up_proj, experts.down_proj = torch.ones(2, 8, 4), torch.ones(2, 4, 4)
+experts.act_fn = torch.nn.SiLU()
+layer = ckreg.torch.ExpertParallel(experts)
+sys.setswitchinterval(10)  # so gloo's thread, the tensor's last owner, waits for the GIL
+distributed.all_reduce(torch.ones(1 << 24), async_op=True)
+end = time.monotonic() + 0.5
+while time.monotonic() < end:
+    pass
+distributed.destroy_process_group()
+"""
+
+
+def test_a_program_exits_cleanly_while_gloo_frees_its_last_tensor():
+    command = [sys.executable, "-c", LATE_THREAD]
+    done = subprocess.run(
+        command, env=environment("cpu"), capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
 def test_a_module_without_experts_is_refused():
     with pytest.raises(ckreg.ArgumentTypeError, match="Linear has no 3-D weights"):
         ckreg.torch.ExpertParallel(torch.nn.Linear(2, 2))

@@ -1,8 +1,10 @@
 """Experts sharded over the ranks of a process group."""
 
+import atexit
 import functools
 import itertools
 import sys
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +58,7 @@ class ExpertParallel(Module):
                 self.register_buffer(name, None, persistent=False)
             setattr(self, name, sharded)
 
+        _pause_at_exit()
         _watch_wrappers()
         _adapters.watch()
         if "transformers" in sys.modules:
@@ -218,6 +221,13 @@ def _check_experts(experts: Module) -> None:
             f"{kind} has a forward of its own, which ExpertParallel would skip; move what it adds "
             "to the weighted sum of the experts into a parent module or a hook, and remove it"
         )
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """DTensor's caches keep gloo's threads alive past destroy_process_group, and nothing can join
+    them. One that still waits for the GIL to free a tensor would abort the exiting process."""
+    atexit.register(time.sleep, 0.1)
 
 
 @functools.cache

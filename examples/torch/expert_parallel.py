@@ -51,7 +51,6 @@ def main() -> None:
             distributed.all_reduce(total := loss.detach())
             if rank == 0:
                 print(f"step {step} on {ranks} {backend} rank(s): loss {total:.3f}")
-    distributed.barrier()  # or gloo's threads may still hold a tensor when Python exits
     distributed.destroy_process_group()
 
 
