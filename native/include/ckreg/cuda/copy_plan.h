@@ -105,7 +105,7 @@ CopyPlan<kRank> plan_rows(const std::vector<CopyMode>& modes, int size) {
 // Doubles the box along whichever end has the shorter runs, until a block is full.
 inline void grow_box(std::vector<CopyMode>& modes, const std::vector<int> (&orders)[2],
                      int64_t most_volume, int most_rank) {
-  int64_t volume = 1;
+  int64_t volume = 1, span = 0;  // a walk counts the span's bytes in 32 bits
   int rank = 0;
   const auto run = [&](End end) {
     int64_t length = 1;
@@ -122,9 +122,9 @@ inline void grow_box(std::vector<CopyMode>& modes, const std::vector<int> (&orde
       const int64_t others = volume / mode.box;
       const int64_t box = std::min({mode.extent, 2 * mode.box, most_volume / others});
       const int64_t stride = greater(magnitude(mode.stride[0]), magnitude(mode.stride[1]));
-      const bool in_reach = (box - 1) * stride < (int64_t(1) << 31) / most_rank;
-      if (box == mode.box || !in_reach || (mode.box == 1 && rank == most_rank)) return false;
-      rank += mode.box == 1, volume = others * box, mode.box = box;
+      const int64_t wider = span + (box - mode.box) * stride;
+      if (box == mode.box || wider >> 31 || (mode.box == 1 && rank == most_rank)) return false;
+      rank += mode.box == 1, volume = others * box, span = wider, mode.box = box;
       return true;
     }
     return false;
