@@ -39,9 +39,7 @@ def supporting(argument):
             f"{instance.id}: {support.reason}"
         )
     instances = [instance for instance, support in verdicts if support]
-    # On NVIDIA, only `vendor` has the expert layer.
-    left_to_vendor = argument.kind == "expert_layer" and argument.device != "cpu" and instances
-    if all(instance.plugin == "vendor" and not left_to_vendor for instance in instances):
+    if all(instance.plugin == "vendor" for instance in instances):
         raise own_factory().unsupported(argument)
     return instances
 

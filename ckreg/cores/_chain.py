@@ -1,7 +1,7 @@
 """Products that one launch computes back to back, on one tile core."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from ckreg.contracts._argument import Argument
@@ -10,6 +10,7 @@ from ckreg.cores._codes import DTYPES, GATES, OPS, code_of
 from ckreg.cores._family import AnyKernel, NativeFamily, _lowered
 from ckreg.cores._gemm import Gemm
 from ckreg.cores._kernel import Kernel
+from ckreg.cores.cuda._params import CudaParams
 from ckreg.cores.triton._chain import TritonChain
 from ckreg.cores.triton._params import TritonParams
 
@@ -63,8 +64,15 @@ class ChainFamily(NativeFamily):
             return self.params.seconds(argument, self.target)
         return sum(map(self._seconds, self.chain(argument).gemms))
 
-    def kernel(self, argument: Argument) -> AnyKernel:
+    def arrange(self, argument: Argument) -> Chain:
+        """The chain as this instance runs it. A CUDA core chooses the splits of each product."""
         chain = self.chain(argument)
+        if not isinstance(self.params, CudaParams):
+            return chain
+        return replace(chain, gemms=tuple(map(self._arranged, chain.gemms)))
+
+    def kernel(self, argument: Argument) -> AnyKernel:
+        chain = self.arrange(argument)
         if isinstance(self.params, TritonParams):
             package = str(self.kernels.__package__)
             return TritonChain(package, self.params, self.target, argument, chain)

@@ -33,8 +33,8 @@ def run(
     weights: Tensor,
     dtype: torch.dtype,
 ) -> Tensor | None:
-    """None if the parts must run, as on a GPU, where no instance is known to be faster."""
-    if not x.is_cpu or getattr(module, "has_post_expert_norm", False):
+    """None if the parts must run."""
+    if not (x.is_cpu or x.is_cuda) or getattr(module, "has_post_expert_norm", False):
         return None
     tensors = [t for t in (x, ids, weights, *up, *down) if t is not None]
     if needs_gradient(tensors) or not (weights.is_floating_point() and dtype.is_floating_point):
@@ -46,7 +46,7 @@ def run(
             return None
     elif is_traced(tensors):
         return None
-    if not _has_kernel(x.dtype):
+    if not _has_kernel(x.dtype, x.device):
         return None
     turned = getattr(module, "is_transposed", False)
     if down.weight.shape[2 if turned else 1] != x.shape[1]:
@@ -61,10 +61,10 @@ def run(
     return _launch(*operands, activation, dtype)
 
 
-def _has_kernel(dtype: torch.dtype) -> bool:
+def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
     """A catalog, or a choice of plugins, may leave only the parts' kernels."""
     factory = ckreg.default_factory()
-    return _is_listed(factory, factory.registry.instances, dtype)
+    return _is_listed(factory, factory.registry.instances, dtype, device)
 
 
 # As torch.compiler.assume_constant_result does, without importing the compiler.
@@ -72,14 +72,16 @@ _has_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=8)
-def _is_listed(factory: ckreg.Factory, _installed: object, dtype: torch.dtype) -> bool:
+def _is_listed(factory: ckreg.Factory, _installed: object, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether a kernel takes every layer of this dtype, by one with odd sizes and all features."""
     if (name := str(dtype).removeprefix("torch.")) not in FLOATS:
         return False
     types = Dtypes(name, "int8" if name in HALVES else None)
     sizes: dict[str, Any] = {"tokens": 3, "hidden": 3, "intermediate": 3, "experts": 3, "top_k": 3}
     hardest = ExpertLayerProblem(dtype=types, activation=["relu", "square"], **sizes)
-    return any(each.plugin != "vendor" for each in factory.resolve(hardest.describe()))
+    found = factory.resolve(hardest.describe(str(device)))
+    # On AMD no instance is known to be faster than the parts.
+    return any(e.plugin != "vendor" and not e.target.name.startswith("gfx") for e in found)
 
 
 def _launch(*inputs: Any) -> Tensor:

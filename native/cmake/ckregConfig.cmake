@@ -1,5 +1,6 @@
 # ckreg_add_plugin(<family> CATALOG <file> DESTINATION <package folder>
-#                  [CPU_HEADER <file>] [CUDA_HEADER <file>] [SOURCES <file>...])
+#                  [CPU_HEADER <file>] [CUDA_HEADER <file>] [SOURCES <file>...]
+#                  [CUDA_SOURCES <file>...])
 #
 # Builds the extension module `_kernels` from the family's rows of the catalog, and installs it with
 # those rows. Each header defines, for the rows of its targets:
@@ -42,7 +43,7 @@ macro(ckreg_add_plugin family)
 endmacro()
 
 function(_ckreg_add_module family no_cuda)
-  cmake_parse_arguments(arg "" "CATALOG;DESTINATION;CPU_HEADER;CUDA_HEADER" "SOURCES" ${ARGN})
+  cmake_parse_arguments(arg "" "CATALOG;DESTINATION;CPU_HEADER;CUDA_HEADER" "SOURCES;CUDA_SOURCES" ${ARGN})
   cmake_path(GET CMAKE_CURRENT_FUNCTION_LIST_DIR PARENT_PATH native)
   cmake_path(ABSOLUTE_PATH arg_CATALOG)
   set(generated "${CMAKE_CURRENT_BINARY_DIR}/generated/${family}")
@@ -93,6 +94,7 @@ function(_ckreg_add_module family no_cuda)
 
   if(NOT no_cuda)
     file(GLOB shared CONFIGURE_DEPENDS "${native}/src/cuda_*.cu")
+    list(APPEND shared ${arg_CUDA_SOURCES})
     target_sources(${family}_kernels PRIVATE ${shared})
     set_source_files_properties(${shared} PROPERTIES COMPILE_OPTIONS "${flags_sm_80}")
     target_compile_options(${family}_kernels PRIVATE

@@ -73,34 +73,14 @@ class Layout {
   }
 
   CUtensorMap encode(Dimension (&dimensions)[kMostRank]) const {
-    static const auto encode_tiled =
-        decltype(&cuTensorMapEncodeTiled)(driver_function("cuTensorMapEncodeTiled"));
     if (rank_ > kMostRank) throw std::invalid_argument("an operand has too many modes for TMA");
-    cuuint64_t extents[kMostRank], strides[kMostRank];
-    cuuint32_t box[kMostRank], steps[kMostRank];
+    MapMode modes[kMostRank];
     for (int i = 0; i < kMostRank; ++i) {
       const Mode& mode = modes_[i];
-      extents[i] = mode.stride ? mode.extent : 1;
-      strides[i] = mode.stride ? mode.stride * size_ : 16;
-      box[i] = mode.box, steps[i] = 1;
+      modes[i] = {mode.extent, mode.stride, mode.box};
       dimensions[i] = {uint32_t(mode.extent), uint8_t(mode.axis), mode.stride != 0};
     }
-    const int line = box[0] * size_;
-    // Where lines are shorter than 256 bytes, fetching that much reads other tiles' parts of them.
-    const auto promotion =
-        strides[1] < 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-    CUtensorMap map;
-    const CUresult status = encode_tiled(
-        &map, size_ == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        kMostRank, base_, extents, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        line == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-        : line == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                     : CU_TENSOR_MAP_SWIZZLE_32B,
-        promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status != CUDA_SUCCESS)
-      throw std::runtime_error("cuTensorMapEncodeTiled failed with error " +
-                               std::to_string(status));
-    return map;
+    return encode_map(base_, size_, modes);
   }
 
  private:
@@ -112,6 +92,35 @@ class Layout {
 };
 
 }  // namespace
+
+CUtensorMap encode_map(const char* base, int size, const MapMode (&modes)[5]) {
+    static const auto encode_tiled =
+        decltype(&cuTensorMapEncodeTiled)(driver_function("cuTensorMapEncodeTiled"));
+    cuuint64_t extents[kMostRank], strides[kMostRank];
+    cuuint32_t box[kMostRank], steps[kMostRank];
+    for (int i = 0; i < kMostRank; ++i) {
+      const MapMode& mode = modes[i];
+      extents[i] = mode.stride ? mode.extent : 1;
+      strides[i] = mode.stride ? mode.stride * size : 16;
+      box[i] = mode.box, steps[i] = 1;
+    }
+    const int line = box[0] * size;
+    // Where lines are shorter than 256 bytes, fetching that much reads other tiles' parts of them.
+    const auto promotion =
+        strides[1] < 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+    CUtensorMap map;
+    const CUresult status = encode_tiled(
+        &map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        kMostRank, const_cast<char*>(base), extents, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        line == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+        : line == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                     : CU_TENSOR_MAP_SWIZZLE_32B,
+        promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS)
+      throw std::runtime_error("cuTensorMapEncodeTiled failed with error " +
+                               std::to_string(status));
+    return map;
+}
 
 GroupMaps describe_group(const Problem& problem, int64_t index, int box_rows,
                          Dimensions& dimensions) {

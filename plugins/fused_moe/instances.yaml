@@ -44,6 +44,61 @@ instances:
     params: {core: stream, dtypes: all}
     run_on_hardware: true
 
+  # NVIDIA
+  - family: fused_moe
+    target: sm_90a
+    name: "{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 192, tile_n: 256, stages: 3, consumers: share,
+             cluster: 1, blocks: 1, b_type: same}
+  - family: fused_moe
+    target: sm_90a
+    name: "{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 128, tile_n: 256, stages: 4, consumers: share,
+             cluster: 1, blocks: 1, b_type: same}
+  - family: fused_moe
+    target: sm_90a
+    name: "{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 192, tile_n: 128, stages: 5, consumers: alternate,
+             cluster: 1, blocks: 1, b_type: same}
+  - family: fused_moe
+    target: sm_90a
+    name: "{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 128, tile_n: 128, stages: 6, consumers: alternate,
+             cluster: 1, blocks: 1, b_type: same}
+  - family: fused_moe
+    target: sm_90a
+    name: "{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 32, tile_n: 128, stages: 10, consumers: alternate,
+             cluster: 1, blocks: 1, b_type: same}
+  - family: fused_moe
+    target: sm_90a
+    name: "{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 32, tile_n: 128, stages: 5, consumers: alternate,
+             cluster: 1, blocks: 1, b_type: same}
+  - family: fused_moe
+    target: sm_90a
+    name: "int8-{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 160, tile_n: 256, stages: 4, consumers: share,
+             cluster: 1, blocks: 1, b_type: int8}
+  - family: fused_moe
+    target: sm_90a
+    name: "int8-{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 32, tile_n: 256, stages: 8, consumers: share,
+             cluster: 1, blocks: 1, b_type: int8}
+  - family: fused_moe
+    target: sm_90a
+    name: "int8-{consumers}-{tile_m}x{tile_n}x64-s{stages}"
+    params: {core: tma, tile_m: 32, tile_n: 128, stages: 16, consumers: alternate,
+             cluster: 1, blocks: 1, b_type: int8}
+  - family: fused_moe
+    target: sm_90a
+    name: "dmma-128x128"
+    params: {core: dmma, stages: 4}
+  - family: fused_moe
+    target: sm_80
+    name: "gather-{tile_m}x{tile_n}"
+    params: {core: gather, tile_m: 64, tile_n: 64, stages: 3, blocks: 3, dtypes: all}
+
   # AMD. A CDNA wave has 64 lanes of 512 registers, and an RDNA wave has 32 lanes of 256.
   - family: fused_moe
     target: [gfx90a, gfx942, gfx950]

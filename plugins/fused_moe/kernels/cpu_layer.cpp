@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "ckreg/cpu/stages.h"
-#include "ckreg/validate.h"
 
 namespace fused_moe {
 namespace {
@@ -226,19 +225,7 @@ class LayerKernel final : public Kernel {
 }  // namespace
 
 Kernel* make_layer(const Problem& up, const Routines& routines) {
-  const int64_t* const trailer = up.end();
-  require(*trailer > 0, "a layer needs a chain, and the length of its trailer is ", *trailer);
-  const Problem down = Problem::starting_at(trailer + 1);
-  require((trailer + 1 + *trailer - down.end()) * sizeof *trailer == sizeof(Layer),
-          "this is not the chain of a layer; the length of its trailer is ", *trailer);
-  const Layer& layer = *reinterpret_cast<const Layer*>(down.end());
-  validate_codes(down);
-  for (const Problem* product : {&up, &down}) validate_for_cores(*product);
-  for (const Layout* each : {&layer.weights, &layer.y})
-    require(is_floating(each->type), "the layer takes no weights or result of dtype code ",
-            each->type);
-  require(is_activation(layer.nonlinearity.op), "the layer takes no activation of code ",
-          layer.nonlinearity.op);
+  const auto [down, layer] = read_chain(up);
   return new LayerKernel(up, down, layer, routines);
 }
 

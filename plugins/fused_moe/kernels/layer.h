@@ -1,7 +1,7 @@
 // What ckreg_fused_moe/_family.py encodes: the two products, and then a Layer.
 #pragma once
 
-#include "ckreg/problem.h"
+#include "ckreg/validate.h"
 
 namespace fused_moe {
 
@@ -30,5 +30,29 @@ struct Layer {
   Layout gathered, wide, hidden, terms;
   Nonlinearity nonlinearity;
 };
+
+// What follows the first product.
+struct Trailer {
+  ckreg::Problem down;
+  const Layer& layer;
+};
+
+inline Trailer read_chain(const ckreg::Problem& up) {
+  using namespace ckreg;
+  const int64_t* const trailer = up.end();
+  require(*trailer > 0, "a layer needs a chain, and the length of its trailer is ", *trailer);
+  const Problem down = Problem::starting_at(trailer + 1);
+  require((trailer + 1 + *trailer - down.end()) * sizeof *trailer == sizeof(Layer),
+          "this is not the chain of a layer; the length of its trailer is ", *trailer);
+  const Layer& layer = *reinterpret_cast<const Layer*>(down.end());
+  validate_codes(down);
+  for (const Problem* product : {&up, &down}) validate_for_cores(*product);
+  for (const Layout* each : {&layer.weights, &layer.y})
+    require(is_floating(each->type), "the layer takes no weights or result of dtype code ",
+            each->type);
+  require(is_activation(layer.nonlinearity.op), "the layer takes no activation of code ",
+          layer.nonlinearity.op);
+  return {down, layer};
+}
 
 }  // namespace fused_moe

@@ -11,15 +11,6 @@ namespace fixed_nk {
 using namespace ckreg;
 using namespace ckreg::cuda;
 
-CKREG_DEVICE int64_t running_sum(int64_t value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (threadIdx.x % 32 >= distance) value += earlier;
-  }
-  return value;
-}
-
 // Makes every element of E a NaN, or the least integer. The blocks share the rows among them.
 CKREG_DEVICE void spoil(const Problem& problem, int64_t batches) {
   const Group group = problem.group(0);

@@ -126,6 +126,24 @@ CKREG_DEVICE void load_box(void* destination, const CUtensorMap* map, const Corn
 #undef CKREG_LOAD_BOX
 }
 
+// What L2 is to do with a box. One that nothing reads again should displace nothing else.
+CKREG_DEVICE uint64_t cache_policy(bool read_once) {
+  uint64_t first, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  return read_once ? first : usual;
+}
+
+CKREG_DEVICE void load_box(void* destination, const CUtensorMap* map, const Corner& corner,
+                           Barrier& landed, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared_address(destination)),
+      "l"(map), "r"(shared_address(&landed)), "r"(corner.at[0]), "r"(corner.at[1]),
+      "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]), "l"(policy)
+      : "memory");
+}
+
 CKREG_DEVICE void store_box(const void* source, const CUtensorMap* map, const Corner& corner) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::

@@ -76,8 +76,9 @@ static __global__ void __launch_bounds__(DmmaShape<Params, T>::kThreads, 1)
       if (!locate_work<Shape::kStep>(scheduler, problem, Shape::shape(problem), index, tile)) break;
       DmmaWorkTile<Shape>& work = memory.work_tiles[at.index];
       memory.done[at.index].wait(at.phase ^ 1);
-      work.place(problem, tile, launch.partial);
-      if (tile.group != inspected) loader.inspect(problem.group(inspected = uint32_t(tile.group)));
+      const int32_t* const listed = listed_rows(launch.scheduler);
+      work.place(problem, tile, launch.partial, listed);
+      if (tile.group != inspected) loader.inspect(problem.group(inspected = uint32_t(tile.group)), listed);
       if (threadIdx.x % loader.kThreads == 0) work.along_k[side] = loader.along_k;
       memory.placed[at.index].arrive();
       memory.placed[at.index].wait(at.phase);

@@ -40,15 +40,15 @@ struct DmmaLoader {
   bool along_k = false;  // whether neighbouring lanes take neighbouring k, and not rows
   bool vectors = false;  // whether the strides allow 16-byte copies in that direction
 
-  CKREG_DEVICE void inspect(const Group& group) {
+  CKREG_DEVICE void inspect(const Group& group, bool listed) {
     const Modes rows = group.modes(side, side == kA ? kM : kN), k = group.modes(side, kK);
     along_k = nearest(k) <= nearest(rows);
     const Modes inner = along_k ? k : rows, outer = along_k ? rows : k;
     const int64_t bits = group.addresses[side] / sizeof(T) |
                          (inner.rank > 1 ? inner.extent[0] : 0) | stride_bits(inner, 0) |
                          stride_bits(outer) | stride_bits(group.modes(side, kBatch));
-    const bool paired = side == kB && Columns(group).gated();
-    vectors = inner.stride[0] == 1 && bits % kVector == 0 && (along_k || !paired);
+    const bool scattered = side == kA ? listed : Columns(group).gated();
+    vectors = inner.stride[0] == 1 && bits % kVector == 0 && (along_k || !scattered);
   }
 
   // A copy counts as a read of all 16 bytes, so no vector may straddle an edge.

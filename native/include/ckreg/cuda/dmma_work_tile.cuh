@@ -59,7 +59,7 @@ struct DmmaWorkTile {
   int64_t k_extents[Shape::kMostDepthRank], k_strides[2][Shape::kMostDepthRank];
 
   // Each thread of a warpgroup finds a row and a column.
-  CKREG_DEVICE void place(const Problem& problem, const Tile& found, const PartialSums& partial) {
+  CKREG_DEVICE void place(const Problem& problem, const Tile& found, const PartialSums& partial, const int32_t* listed) {
     const Group group = problem.group(found.group);
     const Columns columns(group);
     const int thread = threadIdx.x, e = problem.e();
@@ -76,6 +76,7 @@ struct DmmaWorkTile {
       T *start = reinterpret_cast<T*>(group.base(kA)), *to = reinterpret_cast<T*>(group.base(e));
       advance(kA, kBatch, found.batch, start, to);
       advance(kA, kM, found.m + row, start, to);
+      if (listed) start += (listed[found.m + row] - found.m - row) * group.modes(kA, kM).stride[0];
       if (partial.data) to = partial.of<T>(found, columns.count()) + row * columns.count();
       starts[kA][row] = uint64_t(start), row_place[row] = uint64_t(to);
     }

@@ -125,7 +125,7 @@ static __global__ void __launch_bounds__(kGatherThreads, Params::blocks)
     }
     __syncthreads();
     if (!memory.found) return;
-    memory.a.prepare(problem, tile, kA);
+    memory.a.prepare(problem, tile, kA, listed_rows(launch.scheduler));
     memory.b.prepare(problem, tile, kB);
     if constexpr (kMayBeHot) {
       if (memory.epilogue.spacing) memory.epilogue.prepare(problem, tile);

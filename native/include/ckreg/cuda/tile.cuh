@@ -16,6 +16,9 @@
 //
 // with indices that never decrease, until it answers false. Before that, all of a grid may call its
 // `prefetch()`, which asks L2 for whatever `locate` reads.
+//
+// For the gather and DMMA cores it may have a `const int32_t* a_rows`. Unless that is null, row m of
+// the product is made of row a_rows[m] of A.
 #pragma once
 
 #include "ckreg/problem.h"
@@ -30,6 +33,16 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 // cannot see through a shuffle. A whole warp calls this.
 CKREG_DEVICE uint32_t remembered(uint32_t value) {
   asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
+// Of the lanes up to this one.
+CKREG_DEVICE int64_t running_sum(int64_t value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int64_t earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (threadIdx.x % 32 >= distance) value += earlier;
+  }
   return value;
 }
 
@@ -102,6 +115,12 @@ struct Tile {
     return tile;
   }
 };
+
+template <class Scheduler>
+CKREG_DEVICE const int32_t* listed_rows(const Scheduler& scheduler) {
+  if constexpr (requires { scheduler.a_rows; }) return scheduler.a_rows;
+  return nullptr;
+}
 
 // Finds a unit of work: a tile, and under split-K one share of its steps of `kStep`.
 template <int kStep, class Scheduler>

@@ -81,22 +81,27 @@ struct Mainloop {
     const bool a_transposed =
         Shape::kARows == kBoxRows && !Shape::kInt8 && work.facts.transposed[kA];
     const auto in_layouts = [&](auto a_layout, auto b_layout) {
-      // Each width is a loop of its own, so only the usual layouts get the finest.
-      constexpr int kUnit = Shape::kFlat && !a_layout && !b_layout ? kLeastWidth : Shape::kGranule;
-      visit_constant<0, Shape::kTileM / kUnit>((work.tile.rows - 1) / kUnit, [&](auto units) {
-        constexpr int kWidth = (units + 1) * kUnit;
-        if constexpr (Shape::kInt8) {
-          multiply_int8<kWidth, b_layout>(sums, work.steps, first_box, issued);
-        } else {
-          multiply_same<kWidth, a_layout, b_layout>(sums, work.steps, first_box, issued);
-        }
-      });
+      multiply_in<a_layout, b_layout>(sums, work.tile.rows, work.steps, first_box, issued);
     };
     if constexpr (Shape::kIntegers) {  // whose instruction cannot transpose
       in_layouts(std::false_type(), std::false_type());
     } else {
       visit_layouts(a_transposed, work.facts.transposed[kB], in_layouts);
     }
+  }
+
+  template <bool kATransposed, bool kBTransposed, class Issued>
+  CKREG_DEVICE void multiply_in(Sums& sums, int rows, const int& steps, int first_box, Issued issued) {
+    // Each width is a loop of its own, so only the usual layouts get the finest.
+    constexpr int kUnit = Shape::kFlat && !kATransposed && !kBTransposed ? kLeastWidth : Shape::kGranule;
+    visit_constant<0, Shape::kTileM / kUnit>((rows - 1) / kUnit, [&](auto units) {
+      constexpr int kWidth = (units + 1) * kUnit;
+      if constexpr (Shape::kInt8) {
+        multiply_int8<kWidth, kBTransposed>(sums, steps, first_box, issued);
+      } else {
+        multiply_same<kWidth, kATransposed, kBTransposed>(sums, steps, first_box, issued);
+      }
+    });
   }
 
  private:

@@ -23,6 +23,14 @@ namespace ckreg::cuda {
 
 constexpr int kE = 2;  // E's place after kA and kB
 
+struct MapMode {
+  int64_t extent = 1, stride = 0;  // in elements. With a stride of zero, the map's extent is one
+  int box = 1;
+};
+
+// Of elements of `size` bytes. A box's lines, along the first mode, are swizzled.
+CUtensorMap encode_map(const char* base, int size, const MapMode (&modes)[5]);
+
 struct GroupMaps {
   CUtensorMap of[3];
   struct alignas(4) Facts {

@@ -1,6 +1,7 @@
 """Two products whose batches, the experts, share the rows that the routing sorts."""
 
 import importlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,10 @@ import numpy as np
 import ckreg
 from ckreg.cores import Chain, ChainFamily, Gemm, Step
 
+from . import _tma, _tma_cost
+
 _CACHE_LINE = 64
+_MOST_ROWS = 2**30  # on NVIDIA, where they are counted in 32 bits
 
 
 class FusedMoe(ChainFamily):
@@ -41,6 +45,33 @@ class FusedMoe(ChainFamily):
         )
         slots = tuple(0 if t is None else tensors.index(t) for t in given)
         return Chain((first, _product(tensors, hidden, *down, terms)), slots, words)
+
+    # On the TMA core the layer has loaders and an epilogue of its own, and so its own rules.
+
+    def is_supported_argument(self, argument: ckreg.ExpertLayer) -> ckreg.Support:
+        if self.target.name.startswith("sm_"):
+            if (most := max(argument.tokens * argument.top_k, argument.experts)) > _MOST_ROWS:
+                return ckreg.Support.refuse(f"choices and experts must be at most 2**30, not {most}")
+        if not self._on_tma:
+            return super().is_supported_argument(argument)
+        reason = _tma.refusal(self.params, self.chain(argument))
+        return ckreg.Support.refuse(reason) if reason else ckreg.Support()
+
+    def estimate(self, argument: ckreg.ExpertLayer) -> float | None:
+        if not self._on_tma:
+            return super().estimate(argument)
+        return _tma_cost.best(self.params, self.target, argument).seconds
+
+    def arrange(self, argument: ckreg.ExpertLayer) -> Chain:
+        if not self._on_tma:
+            return super().arrange(argument)
+        up, down = (chain := self.chain(argument)).gemms
+        splits = _tma_cost.best(self.params, self.target, argument).splits
+        return replace(chain, gemms=(up, replace(down, k_batch=splits)))
+
+    @property
+    def _on_tma(self) -> bool:
+        return bool(self.params.__struct_config__.tag == "tma")
 
 
 def _rows(argument: ckreg.ExpertLayer, name: str, dtype: str, columns: int) -> ckreg.Tensor:
