@@ -48,7 +48,7 @@ def header() -> str:
         predicate("reads_tensor", "Op", [row for row in ops if row.reads_tensor]),
         *(
             predicate(f"is_{kind}", "Op", [row for row in ops if row.kind == kind])
-            for kind in ("affine", "activation")
+            for kind in ("affine", "activation", "format")
         ),
         "\n",
         enumeration("Gate", GATES.values()),

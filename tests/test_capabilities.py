@@ -153,7 +153,8 @@ def test_the_codes_are_those_that_built_plugins_hold():
     ]:
         assert [table[name].code for name in names] == [*range(len(names))]
         assert len({row.code for row in table.values()}) == len(table)
-    assert all(row.reads_tensor == Step(op).reads_tensor for op, row in OPS.items())
+    steps = {op: row for op, row in OPS.items() if row.kind != "format"}
+    assert all(row.reads_tensor == Step(op).reads_tensor for op, row in steps.items())
     assert all(row.size == ckreg.Tensor("x", name, (), ()).itemsize for name, row in DTYPES.items())
 
 
@@ -169,8 +170,8 @@ def test_the_header_is_what_the_tables_give():
         (GATE_WORD, 3, "no gate of code 3"),
         (HEADER_WORDS, 99, "no dtype of code 99"),
         (HEADER_WORDS + 3, -1, "no dtype of code -1"),
-        (HEADER_WORDS + 4, 8, "no step of code 8"),
-        (HEADER_WORDS + 7, 8, "no step of code 8"),
+        (HEADER_WORDS + 4, 99, "no step of code 99"),
+        (HEADER_WORDS + 7, 99, "no step of code 99"),
         (HEADER_WORDS, DTYPES["int32"].code, "no A of dtype code 5"),
         (HEADER_WORDS, DTYPES["int8"].code, "no input of dtype code 2"),
         (HEADER_WORDS + 2, DTYPES["int64"].code, "no input of dtype code 6"),

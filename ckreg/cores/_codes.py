@@ -21,7 +21,7 @@ class Op(NamedTuple):
     code: int
     enumerator: str
     reads_tensor: bool
-    kind: Literal["affine", "activation"]
+    kind: Literal["affine", "activation", "format"]
 
 
 class Gate(NamedTuple):
@@ -49,6 +49,11 @@ OPS = {
     "silu": Op(5, "silu", False, "activation"),
     "gelu": Op(6, "gelu", False, "activation"),
     "fast_gelu": Op(7, "fast_gelu", False, "activation"),
+    "dequantize_int8": Op(8, "int8", True, "format"),
+    "dequantize_fp8": Op(9, "fp8", True, "format"),
+    "dequantize_mxfp4": Op(10, "mxfp4", True, "format"),
+    "dequantize_int4": Op(11, "int4", True, "format"),
+    "zeros": Op(12, "zeros", True, "format"),
 }
 GATES = {
     None: Gate(0, "none"),

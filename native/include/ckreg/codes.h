@@ -47,18 +47,26 @@ enum class Op : int64_t {
   silu = 5,
   gelu = 6,
   fast_gelu = 7,
+  int8 = 8,
+  fp8 = 9,
+  mxfp4 = 10,
+  int4 = 11,
+  zeros = 12,
 };
 CKREG_INLINE constexpr bool is_named(Op x) {
-  return x == Op::add || x == Op::multiply || x == Op::bilinear || x == Op::scale || x == Op::relu || x == Op::silu || x == Op::gelu || x == Op::fast_gelu;
+  return x == Op::add || x == Op::multiply || x == Op::bilinear || x == Op::scale || x == Op::relu || x == Op::silu || x == Op::gelu || x == Op::fast_gelu || x == Op::int8 || x == Op::fp8 || x == Op::mxfp4 || x == Op::int4 || x == Op::zeros;
 }
 CKREG_INLINE constexpr bool reads_tensor(Op x) {
-  return x == Op::add || x == Op::multiply || x == Op::bilinear;
+  return x == Op::add || x == Op::multiply || x == Op::bilinear || x == Op::int8 || x == Op::fp8 || x == Op::mxfp4 || x == Op::int4 || x == Op::zeros;
 }
 CKREG_INLINE constexpr bool is_affine(Op x) {
   return x == Op::add || x == Op::multiply || x == Op::bilinear || x == Op::scale;
 }
 CKREG_INLINE constexpr bool is_activation(Op x) {
   return x == Op::relu || x == Op::silu || x == Op::gelu || x == Op::fast_gelu;
+}
+CKREG_INLINE constexpr bool is_format(Op x) {
+  return x == Op::int8 || x == Op::fp8 || x == Op::mxfp4 || x == Op::int4 || x == Op::zeros;
 }
 
 enum class Gate : int64_t {

@@ -67,6 +67,20 @@ struct Step {
   CKREG_INLINE bool reads_tensor() const { return ckreg::reads_tensor(op); }
 };
 
+// A quantized operand's members are its values, its scales and perhaps its zeros. Its first step
+// names the format, with a block's rows (along M or N) as alpha and its depth as beta, and a second
+// step is `zeros`. Every axis then has one mode. Values, zeros and MXFP4's scales are bytes, and
+// are declared as i8. Strides count bytes of the values, and blocks of the others.
+struct Format {
+  Op op;  // add, if the operand is not quantized
+  int64_t rows, depth;
+  bool has_zeros;
+
+  CKREG_INLINE explicit operator bool() const { return is_format(op); }
+  // Two values share a byte, with the even k in its low half.
+  CKREG_INLINE bool is_packed() const { return op == Op::mxfp4 || op == Op::int4; }
+};
+
 struct Header {
   int64_t version;
   int64_t device;  // CUDA ordinal, or -1 for the host
@@ -158,6 +172,15 @@ struct Problem {
   // Step i folds member i + 1 into the operand.
   CKREG_INLINE const Step* combine(Side side) const {
     return reinterpret_cast<const Step*>(words + tensors()) + (side == kA ? 0 : members(kA) - 1);
+  }
+  CKREG_INLINE Format format(Side side) const {
+    const Step* const first = combine(side);
+    if (members(side) == 1 || !is_format(first->op)) return {Op::add, 1, 1, false};
+    return {first->op, int64_t(first->alpha), int64_t(first->beta), members(side) > 2};
+  }
+  // The type to which the operands may be rounded once they are combined or dequantized.
+  CKREG_INLINE DType multiplied_as() const {
+    return !format(kA) ? dtype(0) : dtype(e()) == DType::bf16 ? DType::bf16 : DType::f32;
   }
   CKREG_INLINE const Step* epilogue() const { return combine(kB) + members(kB) - 1; }
   CKREG_INLINE int step_count() const { return int(header->step_count); }

@@ -61,6 +61,12 @@ inline bool cores_apply(Op op, bool combines, bool integer_result) {
     case Op::gelu:
     case Op::fast_gelu:
       return !combines && !integer_result;
+    case Op::int8:
+    case Op::fp8:
+    case Op::mxfp4:
+    case Op::int4:
+    case Op::zeros:
+      return combines;
   }
   return false;
 }
@@ -76,7 +82,7 @@ inline bool cores_pair(Gate gate) {
 }
 
 inline void validate_for_cores(const Problem& problem) {
-  const DType a = problem.dtype(0), e = problem.dtype(problem.e());
+  const DType a = problem.multiplied_as(), e = problem.dtype(problem.e());
   const bool integer_sums = a == DType::i8;
   require(is_floating(a) || integer_sums, "the tile cores take no A of dtype code ", a);
   for (int tensor = 0; tensor < problem.e(); ++tensor)

@@ -6,7 +6,21 @@
 namespace fused_moe {
 
 // The addresses of a launch. A scale or a bias that the products do not name is not there.
-enum Slot { kX, kUp, kUpScale, kUpBias, kDown, kDownScale, kDownBias, kIds, kWeights, kY, kSlots };
+enum Slot {
+  kX,
+  kUp,
+  kUpScale,
+  kUpBias,
+  kDown,
+  kDownScale,
+  kDownBias,
+  kIds,
+  kWeights,
+  kY,
+  kUpZeros,
+  kDownZeros,
+  kSlots
+};
 
 struct Layout {
   ckreg::DType type;
@@ -29,6 +43,8 @@ struct Layer {
   Layout x, ids, weights, y;
   Layout gathered, wide, hidden, terms;
   Nonlinearity nonlinearity;
+  // With int8 or fp8, an instance may round the rows of both products so. Otherwise it is add.
+  ckreg::Op activations;
 };
 
 // What follows the first product.

@@ -52,6 +52,12 @@ void apply_step(const Step& step, Block<T> x, const T* d = nullptr, int64_t d_pi
       return smooth.template operator()<Op::gelu>();
     case Op::fast_gelu:
       return smooth.template operator()<Op::fast_gelu>();
+    case Op::int8:
+    case Op::fp8:
+    case Op::mxfp4:
+    case Op::int4:
+    case Op::zeros:
+      break;  // a format is a loader's business
   }
 }
 

@@ -35,13 +35,14 @@ class FusedMoe(ChainFamily):
         else:
             first = _product(tensors, gathered, *up, hidden, f.op, f.gate)
 
-        given = x, *up, *down, argument.ids, argument.weights, argument.y
+        given = x, *up, *down, argument.ids, argument.weights, argument.y, None, None
         matrices = x, argument.ids, argument.weights, argument.y, gathered, wide, hidden, terms
         words = (  # struct Layer of kernels/layer.h
             *argument.ids.shape,
             *(word for t in matrices for word in (Chain.code(t.dtype), *t.strides)),
             *(f.is_modified, Chain.code(f.op), Chain.code(f.gate), f.square),
             *(f.alpha, f.gate_cap, f.up_cap, f.clamp, f.clamp_after, f.shift),
+            Chain.code("add"),
         )
         slots = tuple(0 if t is None else tensors.index(t) for t in given)
         return Chain((first, _product(tensors, hidden, *down, terms)), slots, words)
