@@ -87,8 +87,9 @@ class GeneralLayer final : public Kernel {
     const Routing routing = passes_.routing(given, space);
     const auto multiply = [&](const Kernel& kernel, const Problem& problem, uint64_t a, Slot weight,
                               const char* e, const int32_t* a_rows) {
-      uint64_t addresses[5 + Schedule::kAddresses] = {a, given[weight]}, *next = addresses + 2;
+      uint64_t addresses[6 + Schedule::kAddresses] = {a, given[weight]}, *next = addresses + 2;
       if (problem.members(kB) > 1) *next++ = given[weight + 1];
+      if (problem.format(kB).has_zeros) *next++ = given[weight == kUp ? kUpZeros : kDownZeros];
       if (problem.header->d_count) *next++ = given[weight + 2];
       next[0] = uint64_t(e), next[1] = uint64_t(routing.starts), next[2] = uint64_t(a_rows);
       const Buffers own{addresses, space + products_, stream};

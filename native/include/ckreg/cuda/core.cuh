@@ -39,7 +39,7 @@ Kernel* make_typed(const Problem& problem) {
 template <class Schedule, class Params>
 Kernel* make_product(const Problem& problem) {
   validate_for_cores(problem);
-  const DType dtype = problem.dtype(0);
+  const DType dtype = problem.multiplied_as();
   if constexpr (Params::core == "dmma") {
     if (dtype == DType::f32) return make_typed<Schedule, Params, float>(problem);
     if (dtype == DType::f64) return make_typed<Schedule, Params, double>(problem);
