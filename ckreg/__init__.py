@@ -24,6 +24,8 @@ from ckreg.contracts._hooks import hookimpl
 from ckreg.contracts._problem import Problem
 from ckreg.contracts._targets import Target
 from ckreg.dispatch._factory import Choice, Factory
+from ckreg.formats._encode import quantize
+from ckreg.formats._quantized import Quantized
 from ckreg.memory._dtypes import DType
 from ckreg.memory._tensor import Tensor, view
 from ckreg.operations.contraction._argument import Contraction
@@ -60,6 +62,7 @@ __all__ = [
     "Plugin",
     "PluginError",
     "Problem",
+    "Quantized",
     "Registry",
     "Report",
     "Size",
@@ -77,6 +80,7 @@ __all__ = [
     "grouped_gemm",
     "grouped_gemm_fixed_nk",
     "hookimpl",
+    "quantize",
     "tensordot",
     "transpose",
     "view",

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckreg.contracts._argument import Argument, Index
-from ckreg.memory._libraries import is_torch
-from ckreg.memory._tensor import Tensor, view
+from ckreg.memory._tensor import Tensor, as_torch, view
 
 A = TypeVar("A", bound=Argument)
 
@@ -48,6 +47,6 @@ def on_host(tensor: Tensor, index: Index) -> NDArray[Any]:
     """`index` is for the last axes, and passes over those that are broadcast."""
     own = index[len(index) - len(tensor.shape) :]
     cut: Any = (..., *(ALL if n == 1 else part for n, part in zip(tensor.shape, own, strict=True)))
-    if is_torch(tensor.array) and tensor.strides == tensor.array.stride():
-        return view(tensor.name, tensor.array[cut]).numpy()  # copies only the samples
+    if (array := as_torch(tensor)) is not None:
+        return view(tensor.name, array[cut]).numpy()  # copies only the samples
     return np.asarray(tensor.numpy()[cut])

@@ -9,6 +9,7 @@ from ckreg.cores.cpu._params import CpuParams
 from ckreg.cores.cuda._params import CudaParams
 from ckreg.cores.triton._chain import Pass
 from ckreg.cores.triton._params import TritonParams
+from ckreg.formats._format import Format
 
 __all__ = [
     "Chain",
@@ -16,6 +17,7 @@ __all__ = [
     "Constants",
     "CpuParams",
     "CudaParams",
+    "Format",
     "Gemm",
     "NativeFamily",
     "Pass",

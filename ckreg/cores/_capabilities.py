@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ckreg.cores._gemm import BATCH, Gemm, Signature
+from ckreg.cores._gemm import BATCH, Gemm, Signature, multiplied_as
 
 Layout = Literal["groups", "batches", "modes", "ragged", "ragged_k", "family_tensors"]
 
@@ -39,6 +39,9 @@ class Capabilities:
     gates: tuple[str, ...]
     layouts: tuple[Layout, ...]  # beyond one product of two matrices
     split_k: bool
+    # With a quantized A, `dtypes` must list what the operands are multiplied as.
+    a_formats: tuple[str, ...] = ()
+    b_formats: tuple[str, ...] = ()
 
     def refusal(self, gemm: Gemm) -> str | None:
         if reason := _signature_refusal(self, gemm.signature):
@@ -60,6 +63,7 @@ AFFINE = *COMBINATIONS, "scale"
 STEPS = *AFFINE, "relu", "silu", "gelu", "fast_gelu"
 INTEGER_STEPS = *AFFINE, "relu"  # all that an int32 result can have
 GATES = "halves", "interleaved"
+FORMATS = "int8", "fp8", "mxfp4", "int4"
 LAYOUTS: tuple[Layout, ...] = "groups", "batches", "modes", "ragged", "ragged_k", "family_tensors"
 
 
@@ -97,23 +101,40 @@ def _unlisted_layouts(core: Capabilities) -> list[tuple[Callable[[Gemm], bool], 
 
 @functools.lru_cache(maxsize=4096)
 def _signature_refusal(core: Capabilities, signature: Signature) -> str | None:
-    dtypes, a_steps, b_steps, epilogue, gate = signature
+    dtypes, a_steps, b_steps, epilogue, gate, a_format, b_format = signature
     b, first_d = len(a_steps) + 1, len(a_steps) + len(b_steps) + 2
-    if reason := _unlisted("a", dtypes[:1], [*core.dtypes]):
+    a = multiplied_as(signature)
+    if reason := (
+        _format_refusal("b", b_format, core.b_formats)
+        or _format_refusal("a", a_format, core.a_formats)
+        or _unlisted("the type of a's products" if a_format else "a", [a], [*core.dtypes])
+    ):
         return reason
-    taken = core.dtypes[dtypes[0]]
+    taken = core.dtypes[a]
+    # The members and steps of a quantized operand are those of its format.
+    a_members, b_members = dtypes[1:b], dtypes[b + 1 : first_d]
+    if a_format:
+        a_members = a_steps = ()
+    if b_format:
+        b_members = b_steps = ()
     return (
-        _unlisted("b", [dtypes[b]], taken.b)
+        _unlisted("b", [] if b_format else [dtypes[b]], taken.b)
         or _combination_refusal("a", a_steps, core.a_steps if taken.members else ())
         or _combination_refusal("b", b_steps, core.b_steps if taken.members else ())
-        or _unlisted("a later member of a", dtypes[1:b], taken.members)
-        or _unlisted("a later member of b", dtypes[b + 1 : first_d], taken.members)
+        or _unlisted("a later member of a", a_members, taken.members)
+        or _unlisted("a later member of b", b_members, taken.members)
         or _unlisted("each of ds", dtypes[first_d:-1], taken.d)
         or _unlisted("the result", dtypes[-1:], taken.e)
         or _epilogue_refusal(core, epilogue)
         or _unlisted("a step of an int32 result", epilogue * (dtypes[-1] == "int32"), INTEGER_STEPS)
         or _unlisted("the gate", [gate or "absent"], ["absent", *core.gates])
     )
+
+
+def _format_refusal(side: str, format: str | None, listed: Sequence[str]) -> str | None:
+    if format and not listed:
+        return f"{side} must not be quantized, and it is {format}"
+    return _unlisted(f"the format of {side}", [format] if format else [], listed)
 
 
 def _combination_refusal(side: str, steps: Sequence[str], listed: Sequence[str]) -> str | None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ckreg.contracts._elementwise import Step, without_unread
 from ckreg.cores._codes import DTYPES, GATES, OPS, code_of
+from ckreg.formats._format import Format
 from ckreg.memory._driver import ordinal
 from ckreg.memory._tensor import Tensor
 
@@ -54,12 +55,15 @@ class Signature(NamedTuple):
     b_steps: tuple[str, ...]
     epilogue: tuple[str, ...]
     gate: str | None
+    a_format: str | None
+    b_format: str | None
 
 
 @dataclass(frozen=True, eq=False)
 class Gemm:
     """Each of the axes batch, M, N and K holds one or more modes, the fastest first. A group's
-    tensors are the members of A, the members of B, the Ds and E."""
+    tensors are the members of A, the members of B, the Ds and E. For those of a quantized operand,
+    see Format in problem.h."""
 
     tensors: tuple[Tensor, ...]  # the argument's inputs, then its outputs
     slots: Integers  # [group, tensor]: its place in `tensors`
@@ -103,11 +107,25 @@ class Gemm:
         return tuple(self.tensors[slot].dtype for slot in self.slots[0])
 
     @_kept
+    def a_format(self) -> Format | None:
+        return _format(self.a_steps)
+
+    @_kept
+    def b_format(self) -> Format | None:
+        return _format(self.b_steps)
+
+    @property
+    def multiplied_as(self) -> str:
+        """The dtype to which the operands may be rounded once they are combined or dequantized."""
+        return multiplied_as(self.signature)
+
+    @_kept
     def signature(self) -> Signature:
         a, b, e = (
             tuple(s.op for s in each) for each in (self.a_steps, self.b_steps, self.epilogue)
         )
-        return Signature(self.dtypes, a, b, e, self.gate)
+        a_format, b_format = (f.name if f else None for f in (self.a_format, self.b_format))
+        return Signature(self.dtypes, a, b, e, self.gate, a_format, b_format)
 
     @_kept
     def addresses(self) -> Integers:
@@ -152,7 +170,7 @@ class Gemm:
             kept = [*range(self.first_d), *(self.first_d + i for i in read), -1]
             slots, strides = self.slots[:, kept], self.strides[:, kept]
             gemm = dataclasses.replace(self, epilogue=epilogue, slots=slots, strides=strides)
-        if self.dtypes[0] == "int8" and self.dtypes[-1] != "int32":
+        if self.multiplied_as == "int8" and self.dtypes[-1] != "int32":
             k = int(self.extents[:, self.modes(K)].prod(axis=1).max())
             if (splits := -(-k // EXACT_DEPTH)) > self.k_batch:
                 gemm = dataclasses.replace(gemm, k_batch=splits)
@@ -194,6 +212,18 @@ class Gemm:
         )
         records = np.concatenate([self.extents[:, None], self.strides], axis=1)
         return b"".join([np.array(header, np.int64).tobytes(), *steps, records.tobytes()])
+
+
+def _format(steps: Sequence[Step]) -> Format | None:
+    if not steps or (name := steps[0].op.removeprefix("dequantize_")) == steps[0].op:
+        return None
+    return Format(name, (int(steps[0].alpha), int(steps[0].beta)), len(steps) > 1)
+
+
+def multiplied_as(signature: Signature) -> str:
+    if not signature.a_format:
+        return signature.dtypes[0]
+    return "bfloat16" if signature.dtypes[-1] == "bfloat16" else "float32"
 
 
 def encode_product(dtypes: Sequence[str], axes: Sequence[Sequence[Sequence[int]]]) -> bytes:

@@ -20,6 +20,7 @@ from ckreg.memory._libraries import is_torch
 from ckreg.memory._streams import synchronize
 
 _word_at = ctypes.c_size_t.from_address
+_BYTES = "uint8", "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2"
 
 
 class Lazy(NamedTuple):
@@ -55,7 +56,7 @@ class Tensor(msgspec.Struct, frozen=True, eq=False):
         """A pickled or deep-copied array lies at another address."""
         if self.array is None:
             return Tensor, msgspec.structs.astuple(self)
-        return view, (self.name, self.original)
+        return view_bytes if self.dtype == "int8" else view, (self.name, self.original)
 
     @property
     def itemsize(self) -> int:
@@ -123,6 +124,21 @@ class Tensor(msgspec.Struct, frozen=True, eq=False):
         return np.asarray(_Exported(self)).view(NUMPY[self.dtype])
 
 
+class Transposed(Tensor, frozen=True, eq=False):
+    """Its last two axes are those of its array, exchanged."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.array is None:
+            return super().__reduce__()
+        return transposed, (view_bytes(self.name, self.original),)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    name, dtype, shape, strides, *rest = msgspec.structs.astuple(tensor)
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (shape, strides))
+    return Transposed(name, dtype, shape, strides, *rest)
+
+
 class _Exported:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -157,24 +173,38 @@ def _of_export(fields: dict[str, Any]) -> tuple[Any, ...]:
 
 def view(name: str, array: Any) -> Tensor:
     """Describe `array` without copying it. Errors call it `name`."""
+    return _usable(view_as_it_is(name, array))
+
+
+def view_bytes(name: str, array: Any) -> Tensor:
+    """As `view`, but the bytes of the quantized formats are int8, whatever their library says."""
+    tensor = view_as_it_is(name, array)
+    is_bytes = tensor.dtype in _BYTES
+    return msgspec.structs.replace(tensor, dtype="int8") if is_bytes else _usable(tensor)
+
+
+def view_as_it_is(name: str, array: Any) -> Tensor:
+    """Its dtype is its library's, and may be unknown."""
     if isinstance(array, np.ndarray):
-        tensor = _view_numpy(name, array)
-    elif is_torch(array):
-        tensor = _view_torch(name, array)
-    elif isinstance(array, Tensor):
-        tensor = msgspec.structs.replace(array, name=name)
-    elif _exports(array):
+        return _view_numpy(name, array)
+    if is_torch(array):
+        return _view_torch(name, array)
+    if isinstance(array, Tensor):
+        return msgspec.structs.replace(array, name=name)
+    if _exports(array):
         fields = _dlpack.read(name, array)
-        tensor = Tensor(name, array=array, seen=_of_export(fields), **fields)
-    else:
-        raise ArgumentTypeError(
-            f"{name} is a {type(array).__name__}; "
-            "expected a NumPy array, a torch tensor or an array that exports DLPack"
-        )
+        return Tensor(name, array=array, seen=_of_export(fields), **fields)
+    raise ArgumentTypeError(
+        f"{name} is a {type(array).__name__}; "
+        "expected a NumPy array, a torch tensor or an array that exports DLPack"
+    )
+
+
+def _usable(tensor: Tensor) -> Tensor:
     if tensor.dtype not in BUILT_IN:
         tensor = _of_added_dtype(tensor)
     if tensor.address % tensor.itemsize:
-        raise ArgumentError(f"{name} starts in the middle of a {tensor.itemsize}-byte word")
+        raise ArgumentError(f"{tensor.name} starts in the middle of a {tensor.itemsize}-byte word")
     return tensor
 
 
@@ -195,7 +225,7 @@ def _view_numpy(name: str, array: NDArray[Any]) -> Tensor:
         raise ArgumentTypeError(f"{name} is a masked array; pass {name}.filled(...) instead")
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     dtype = numpy_name(native)
-    if dtype not in BUILT_IN and not added_name(dtype):
+    if dtype not in BUILT_IN and dtype not in _BYTES and not added_name(dtype):
         return Tensor(name, str(array.dtype), array.shape, ())
     flags = array.flags
     usable = flags.aligned and array.dtype.isnative
@@ -254,12 +284,22 @@ def _without_memory(name: str) -> ArgumentTypeError:
     return ArgumentTypeError(f"{name} has no memory of its own, as under torch.vmap or tracing")
 
 
+def as_torch(tensor: Tensor) -> Any:
+    """A view with the tensor's own dtype and axes, or None if torch cannot have one."""
+    if not is_torch(array := tensor.array):
+        return None
+    array = array.detach().mT if isinstance(tensor, Transposed) else array.detach()
+    if tensor.strides != array.stride():
+        return None
+    return array.view(sys.modules["torch"].int8) if tensor.dtype == "int8" else array
+
+
 def _copy_to_host(tensor: Tensor) -> NDArray[Any]:
     dtype = NUMPY[tensor.dtype]
     if not tensor.size:
         return np.empty(tensor.shape, dtype)
-    if is_torch(tensor.array) and tensor.strides == tensor.array.stride():
-        return view(tensor.name, tensor.array.detach().cpu()).numpy()
+    if (array := as_torch(tensor)) is not None:
+        return view(tensor.name, array.cpu()).numpy()
     synchronize(tensor)
     low, high = tensor.span()
     memory = np.empty(high - low, np.uint8)

@@ -1,0 +1,1 @@
+"""Quantized arrays: their formats, what they mean, and how they are made."""
