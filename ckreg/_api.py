@@ -138,18 +138,27 @@ def expert_layer(
     activation: Any = SWIGLU,
     up_bias: Any = None,
     down_bias: Any = None,
+    activations: str | None = None,
     out: Any = None,
     out_dtype: Any = None,
     instance: str | None = None,
 ) -> Any:
     """For each token of x[T,H], the sum over its experts e = ids[t,j] of weights[t,j] times
-    activation(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e]."""
+    activation(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e]. `activations` is "fp8" or
+    "int8" to let a kernel round the rows of both products to that."""
 
     def describe(*operands: Any) -> Argument:
         *required, up_bias, down_bias, out = operands
-        biases = {"up_bias": up_bias, "down_bias": down_bias}
-        return ExpertLayer(*required, activation=activation, out=out, out_dtype=out_dtype, **biases)
+        return ExpertLayer(
+            *required,
+            activation=activation,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            activations=activations,
+            out=out,
+            out_dtype=out_dtype,
+        )
 
     operands = x, up, down, ids, weights, up_bias, down_bias, out
-    options = ExpertLayer.kind, activation, out_dtype, instance
+    options = ExpertLayer.kind, activation, activations, out_dtype, instance
     return _calls().run(describe, operands, options, instance)

@@ -10,6 +10,7 @@ import msgspec
 from numpy.typing import NDArray
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
+from ckreg.formats._random import Codes
 from ckreg.memory._allocation import allocate, check_fits
 from ckreg.memory._dtypes import BUILT_IN, COMPLEX
 from ckreg.memory._overlap import check_outputs
@@ -165,9 +166,9 @@ class Argument(ABC):
         """Whether tuning may put random values in the place of this tensor's."""
         return False
 
-    def _scale_of_values(self, tensor: Tensor) -> float:
-        """The factor of those values, which are otherwise between -1 and 1."""
-        return 1.0
+    def _random_values(self, tensor: Tensor) -> tuple[Codes | None, float]:
+        """The bytes that they are drawn from, or else their factor: they are between -1 and 1."""
+        return None, 1.0
 
     def _widened_at_once(self, tensor: Tensor) -> int:
         """How many of its elements the reference holds in double precision."""

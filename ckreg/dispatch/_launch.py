@@ -67,7 +67,8 @@ class Launch:
             return None
         (e,) = argument.outputs
         shapes = [*call.shapes[: len(argument.inputs)], (rows, e.shape[1])]
-        tensors = [replace(t, shape=s) for t, s in zip((*argument.inputs, e), shapes, strict=True)]
+        pairs = zip((*argument.inputs, e), shapes, strict=True)
+        tensors = [replace(t, shape=shape) if len(shape) == 2 else t for t, shape in pairs]
         other = object.__new__(Launch)
         vars(other).update(vars(self), _kernel=kernel)
         other._lay_out(tensors, replace(tensors[0], array=call.arrays[0]), bool(self._allocators))

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ckreg.formats._quantized import Quantized
 from ckreg.memory._autograd import is_watching
 from ckreg.memory._libraries import is_torch
-from ckreg.memory._tensor import numpy_address, view
+from ckreg.memory._tensor import numpy_address, view_as_it_is
 from ckreg.tuning._keys import VECTOR_BYTES
 
 _torch_types: set[type] = set()
@@ -31,7 +32,7 @@ class Signature:
     __slots__ = ("_holders", "addresses", "arrays", "facts", "rooms", "shapes")
 
     def __init__(self, operands: Iterable[Any], options: Iterable[Any]) -> None:
-        """`operands` are arrays, None, and lists of them. Anything else raises."""
+        """`operands` are arrays, Quantized, None, and lists of them. Anything else raises."""
         self.facts: list[object] = [_frozen(options)]
         self.shapes: list[tuple[int, ...]] = []
         self.arrays: list[Any] = []
@@ -66,12 +67,16 @@ class Signature:
             elif x is None:
                 facts.append(None)
                 continue
+            elif kind is Quantized:
+                facts += x.format, x.block, x.transposed
+                self._read((x.values, x.scales, x.zeros))
+                continue
             elif is_torch(x) and kind in (plain := _plain_torch_types()):
                 _torch_types.update(plain)
                 self._read([x])
                 continue
             else:
-                t = view("", x)
+                t = view_as_it_is("", x)
                 shape, address = t.shape, t.address
                 facts += (
                     kind,

@@ -22,6 +22,8 @@ from ckreg.contracts._elementwise import (
     parse_epilogue,
     without_unread,
 )
+from ckreg.formats._format import Format
+from ckreg.formats._random import Codes, random_members
 from ckreg.memory._dtypes import (
     BUILT_IN,
     COMPLEX,
@@ -35,10 +37,11 @@ from ckreg.memory._dtypes import (
     is_integer,
 )
 from ckreg.memory._tensor import Tensor, view
+from ckreg.operations._quantized import FP8_SUMS, rows_of, check_formats, dequantized, few_columns, key_words, steps_of
 
 
 class Term(NamedTuple):
-    """One product of the reference, on host arrays."""
+    """One product of the reference, on host arrays. A quantized A has scales for each row."""
 
     a: Sequence[Array]
     b: Sequence[Array]
@@ -51,10 +54,23 @@ class Product(Argument):
     a_steps: tuple[Step, ...] = ()
     b_steps: tuple[Step, ...] = ()
     gate: Gate | None = None  # with one, the last step of `epilogue` is its activation
+    a_format: Format | None = None
+    b_format: Format | None = None
+
+    def _set_formats(
+        self, a: Tensor, a_format: Format | None, b: Tensor, b_format: Format | None
+    ) -> None:
+        check_formats(a, a_format, b, b_format)
+        if a_format:
+            self.a_format, self.a_steps = a_format, steps_of(a_format, a.dtype)
+        if b_format:
+            self.b_format, self.b_steps = b_format, steps_of(b_format, a.dtype)
 
     def _set_options(
         self, a: str, b: str, ds: Sequence[Tensor], epilogue: Any, k_batch: int
     ) -> None:
+        if self.b_format:
+            a = b = "float32" if self.a_format else a
         check_pair(a, b)
         self.dtype = a
         self.accumulator = accumulator(a, b)
@@ -100,6 +116,10 @@ class Product(Argument):
             (self.a_steps, self.b_steps, self.epilogue, *filter(None, [self.gate])),
         )
 
+    @property
+    def features(self) -> frozenset[str]:
+        return self._added.union(each.name for each in (self.a_format, self.b_format) if each)
+
     def _roles(self) -> Sequence[Sequence[Tensor]]:
         """The tensors that play each part: one each, or one for each group."""
         return [(tensor,) for tensor in (*self.inputs, *self.outputs)]
@@ -110,10 +130,20 @@ class Product(Argument):
         words = [
             f"{name}={','.join(s.op for s in steps)}" for name, steps in parts.items() if steps
         ]
+        words += key_words("a_format", self.a_format, self.dtype)
+        words += key_words("format", self.b_format, self.dtype)
         return [*words, f"gate={self.gate}"] if self.gate else words
 
     def _takes_any_values(self, tensor: Tensor) -> bool:
         return True
+
+    def _random_values(self, tensor: Tensor) -> tuple[Codes | None, float]:
+        roles = iter(self._roles() if self.b_format else ())
+        for format in self.a_format, self.b_format:
+            for values in random_members(format, 1.0) if format else [(None, 1.0)]:
+                if tensor in next(roles, ()):
+                    return values
+        return None, 1.0
 
     @abstractmethod
     def _terms(self) -> Iterator[Term]: ...
@@ -130,9 +160,7 @@ class Product(Argument):
 
     @np.errstate(over="ignore", invalid="ignore")
     def _evaluate(self, term: Term, with_error: bool) -> tuple[Array, Array]:
-        a, a_error = self._operand(self.a_steps, term.a)
-        b, b_error = self._operand(self.b_steps, term.b)
-        total = np.asarray(term.multiply(a, b))
+        total, error = self._sums(term, with_error and self.accumulator != "int32")
         epilogue, read = without_unread(self.epilogue)
         ds = [term.ds[i] for i in read]
         if self.outputs[0].dtype == "int32":  # exact, and wrapping as NumPy's integers do
@@ -144,25 +172,51 @@ class Product(Argument):
             return np.asarray(x), np.where(np.broadcast_to(slack, total.shape) < 1, 0, slack)
 
         eps = float(np.finfo(self.accumulator).eps)
-        error: Any = 0.0
-        if with_error:
-            # Rounding errors mostly cancel, except that matrix instructions truncate their sums.
-            terms = term.k * (2 if self.accumulator in COMPLEX else 1)
-            growth = 4 + 2 * math.sqrt(terms) + terms / 16
-            error = term.multiply(abs(a), eps * growth * abs(b) + b_error)
-            if self.a_steps:
-                error = error + term.multiply(a_error, abs(b) + b_error)
         finish = functools.partial(evaluate_gated, self.gate) if self.gate else evaluate
         x, error = finish(epilogue, total, map(_wide, ds), error, eps)
         return np.asarray(x), np.asarray(error)
+
+    def _sums(self, term: Term, with_error: bool) -> tuple[Array, Any]:
+        if self.a_format:
+            a = self._rounded(dequantized(self.a_format, term.a))
+        else:
+            a = self._operand(self.a_steps, term.a)
+        if not self.b_format:
+            return self._multiplied(term, *a, *self._operand(self.b_steps, term.b), with_error)
+        stored = [member.T for member in term.b]
+        total, error = np.empty((2, len(a[0]), len(stored[0])))
+        for columns in few_columns(term.k, len(stored[0])):
+            weights = dequantized(self.b_format, rows_of(self.b_format, stored, columns)).T
+            b = self._rounded(weights) if with_error else (weights, 0.0)
+            total[:, columns], error[:, columns] = self._multiplied(term, *a, *b, with_error)
+        return total, error
+
+    def _multiplied(
+        self, term: Term, a: Array, a_error: Any, b: Array, b_error: Any, with_error: bool
+    ) -> tuple[Array, Any]:
+        total = np.asarray(term.multiply(a, b))
+        if not with_error:
+            return total, 0.0
+        # Rounding errors mostly cancel, except that matrix instructions truncate their sums.
+        terms = term.k * (2 if self.accumulator in COMPLEX else 1)
+        share = float(np.finfo(self.accumulator).eps) * (4 + 2 * math.sqrt(terms) + terms / 16)
+        if self.a_format and self.b_format and self.a_format.name == self.b_format.name == "fp8":
+            share += FP8_SUMS
+        error = term.multiply(abs(a), share * abs(b) + b_error)
+        if self.a_steps:
+            error = error + term.multiply(a_error, abs(b) + b_error)
+        return total, error
 
     def _operand(self, steps: Sequence[Step], members: Sequence[Array]) -> tuple[Array, Any]:
         if not steps:
             return _wide(members[0]), 0.0
         eps = float(np.finfo(self.accumulator).eps)
-        x, error = evaluate(steps, _wide(members[0]), map(_wide, members[1:]), 0.0, eps)
-        # It may be rounded to the matrix instruction's type.
-        rounded = import_late("ml_dtypes").finfo(NUMPY[self.dtype])
+        return self._rounded(*evaluate(steps, _wide(members[0]), map(_wide, members[1:]), 0.0, eps))
+
+    def _rounded(self, x: Array, error: Any = 0.0) -> tuple[Array, Any]:
+        """An operand that is computed may be rounded to the matrix instruction's type."""
+        narrow = self.a_format and self.outputs[0].dtype == "bfloat16"
+        rounded = import_late("ml_dtypes").finfo(NUMPY["bfloat16" if narrow else self.dtype])
         return x, error + float(rounded.eps) / 2 * (abs(x) + float(rounded.smallest_normal))
 
 

@@ -9,6 +9,7 @@ from ckreg._forks import import_late
 from ckreg.checking._harness import GUARD_BYTES
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._arrays import ALIGNMENT, Buffer, Slot, check_device, poison
+from ckreg.formats._random import Codes
 from ckreg.memory._allocation import check_fits
 from ckreg.memory._dtypes import NUMPY, PARTS, is_integer
 from ckreg.memory._tensor import Tensor, view
@@ -34,9 +35,10 @@ def scratch(argument: Argument) -> Argument:
         memory = Buffer.empty(run, GUARD_BYTES, first.device).memory
         inside = slice(GUARD_BYTES + low - start, GUARD_BYTES + high - start)
         memory[: inside.start] = memory[inside.stop :] = poison(NUMPY[first.dtype])
-        if drawn := argument._takes_any_values(first):
-            scale = argument._scale_of_values(first)
-            _fill(memory[inside], _random_bytes(first.dtype, length, members[0], scale))
+        codes, scale = argument._random_values(first)
+        alike = all(argument._random_values(tensors[i])[0] == codes for i in members)
+        if drawn := alike and argument._takes_any_values(first):
+            _fill(memory[inside], _random_bytes(first.dtype, length, members[0], scale, codes))
         for i in members:
             t = tensors[i]
             place = (t.address - start) // t.itemsize
@@ -66,7 +68,12 @@ def _regions(tensors: list[Tensor]) -> list[tuple[int, int, list[int]]]:
     return regions
 
 
-def _random_bytes(dtype: str, count: int, seed: int, scale: float) -> NDArray[np.uint8]:
+def _random_bytes(
+    dtype: str, count: int, seed: int, scale: float, codes: Codes | None = None
+) -> NDArray[np.uint8]:
+    if codes:
+        valid = np.frombuffer(codes.valid, np.uint8)
+        return np.random.default_rng(seed).choice(valid, min(count, _DISTINCT_VALUES))
     if dtype in PARTS:
         return _random_bytes(PARTS[dtype], 2 * count, seed, scale)
     values: NDArray[Any]

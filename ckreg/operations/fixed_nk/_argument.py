@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg.contracts._argument import Argument, Index
 from ckreg.contracts._buckets import ROW_BITS, bucket
 from ckreg.contracts._elementwise import Array, gate_and_up, parse_combination, split_gate
 from ckreg.contracts._sampling import ALL, cut, every_few
+from ckreg.formats._quantized import Quantized
 from ckreg.memory._dtypes import COMPLEX, FLOATS, is_integer
 from ckreg.memory._tensor import Tensor, view
 from ckreg.operations._product import (
@@ -24,6 +26,7 @@ from ckreg.operations._product import (
     check_values,
     view_each,
 )
+from ckreg.operations._quantized import WEIGHTS_AT_ONCE, Viewed, by_row, rows_of, shape_of, thinned_members, view_operand
 
 
 class GroupedGemmFixedNK(Product):
@@ -48,11 +51,24 @@ class GroupedGemmFixedNK(Product):
         out_dtype: Any = None,
         k_batch: int = 1,
     ) -> None:
-        a_members, b_members = _members("a", a), _members("b", b)
-        self.a_steps = parse_combination("a", a_op, len(a_members))
-        self.b_steps = parse_combination("b", b_op, len(b_members))
+        (a_members, a_format), (b_members, b_format) = _members("a", a), _members("b", b)
         x, w = a_members[0], b_members[0]
+        if b_format and not (a_op is None and b_op is None and (a_format or len(a_members) == 1)):
+            raise ArgumentError("a_op and b_op, and so a list for a, cannot go with a Quantized")
+        self._set_formats(x, a_format, w, b_format)
+        if not b_format:
+            self.a_steps = parse_combination("a", a_op, len(a_members))
+            self.b_steps = parse_combination("b", b_op, len(b_members))
         self.ragged_k = len(w.shape) == 2
+        x, w = (
+            replace(t, shape=shape_of(t, format, weights=t is w))
+            for t, format in ((x, a_format), (w, b_format))
+        )
+        if b_format and self.ragged_k:
+            raise ArgumentError(
+                f"b has shape {list(w.shape)}, so the offsets would cut K, and a quantized b must "
+                "be [G,K,N]"
+            )
         check_rank(x, "rows,K")
         check_rank(w, "K,N" if self.ragged_k else "G,K,N")
         (self.rows, self.k), (k, self.n) = x.shape, w.shape[-2:]
@@ -79,7 +95,7 @@ class GroupedGemmFixedNK(Product):
                     "numbers"
                 )
         self._set_options(x.dtype, w.dtype, d_views, epilogue, k_batch)
-        if is_integer(x.dtype) and (self.a_steps or self.b_steps):
+        if is_integer(self.dtype) and (self.a_steps or self.b_steps):
             raise ArgumentTypeError(f"a_op and b_op need a floating-point a, and a is {x.dtype}")
         for d in d_views:
             self.d_strides(d)
@@ -98,7 +114,7 @@ class GroupedGemmFixedNK(Product):
     def _check_gate(self, x: Tensor, w: Tensor) -> None:
         if self.ragged_k:
             raise ArgumentError(f"a gate needs b as [G,K,N], and it has shape {list(w.shape)}")
-        if is_integer(x.dtype):
+        if is_integer(x.dtype) and not self.a_format:
             raise ArgumentTypeError(f"a gate needs a floating-point a, and a is {x.dtype}")
         if self.n % 2:
             raise ArgumentError(f"a gate pairs the columns of b, and N is {self.n}, which is odd")
@@ -138,7 +154,8 @@ class GroupedGemmFixedNK(Product):
 
     @property
     def features(self) -> frozenset[str]:
-        return self._added.union(["ragged_k"] if self.ragged_k else ["gate"] if self.gate else [])
+        own = ["ragged_k"] if self.ragged_k else ["gate"] if self.gate else []
+        return super().features.union(own)
 
     def may_be_on_host(self, tensor: Tensor) -> bool:
         return tensor is self.offsets and tensor.device == "cpu"
@@ -200,8 +217,10 @@ class GroupedGemmFixedNK(Product):
         return [0.0] if len(self._ranges()) < self.groups else super().error_bound()
 
     def _terms(self) -> Iterator[Term]:
-        a = [np.broadcast_to(member.numpy(), self.a[0].shape) for member in self.a]
-        b = [np.broadcast_to(member.numpy(), self.b[0].shape) for member in self.b]
+        a, b = ([member.numpy() for member in members] for members in (self.a, self.b))
+        a = rows_of(self.a_format, a)
+        if not self.b_format:
+            a, b = ([np.broadcast_to(m, members[0].shape) for m in members] for members in (a, b))
         ds = [np.broadcast_to(d.numpy(), (self.groups, self.rows, self.n)) for d in self.ds]
         for g, (start, end) in enumerate(self._ranges()):
             own = slice(start, end)
@@ -236,7 +255,12 @@ class GroupedGemmFixedNK(Product):
 
     def _expected_bytes(self) -> int:
         idle = self.groups - self._gemms()[0][0]  # whose weights are never read
-        return super()._expected_bytes() - idle * self.n * self.k * self.b[0].itemsize
+        stored = self.b if self.b_format else self.b[:1]
+        each = sum(math.prod(member.shape[-2:]) * member.itemsize for member in stored)
+        return super()._expected_bytes() - idle * each
+
+    def _widened_at_once(self, tensor: Tensor) -> int:
+        return min(tensor.size, WEIGHTS_AT_ONCE) if self.b_format and tensor in self.b else tensor.size
 
     def _takes_any_values(self, tensor: Tensor) -> bool:
         return tensor is not self.offsets
@@ -248,7 +272,8 @@ class GroupedGemmFixedNK(Product):
         if self.gate:
             gates, ups = (range(self.n)[part][columns] for part in gate_and_up(self.gate, self.n))
             wide = sorted([*gates, *ups])
-        a, b = [(rows, ALL)] * len(self.a), [(ALL, ALL, wide)] * len(self.b)
+        a = thinned_members(self.a_format, len(self.a), (rows, ALL), self.rows)
+        b = thinned_members(self.b_format, len(self.b), (ALL, ALL, wide), self.n)
         ds = [(ALL, rows, wide)] * len(self.ds)
         place = (ALL, rows, columns)[-len(self.e.shape) :]
         small = cut(self, [*a, *b, *ds, (ALL,)], [place])
@@ -256,6 +281,7 @@ class GroupedGemmFixedNK(Product):
             ends = np.searchsorted(np.arange(self.rows)[rows], small.inputs[-1].numpy())
             small = small.with_tensors([*small.inputs[:-1], view("offsets", ends)], small.outputs)
         small.rows, small.n = small.a[0].shape[0], small.b[0].shape[-1]
+        small.a_format, small.b_format = by_row(self.a_format), by_row(self.b_format)
         return small, [place]
 
     def _host_offsets(self) -> tuple[int, int] | None:
@@ -265,7 +291,7 @@ class GroupedGemmFixedNK(Product):
 
     def _takes_other_rows(self) -> bool:
         """Offsets split the rows at launch, so a tile core's rules can only bound their total."""
-        if self.ragged_k or not 1 < self.rows < 2**30:
+        if self.ragged_k or not 1 < self.rows < 2**30 or self.a_format != by_row(self.a_format):
             return False
         row_stride, column_stride = map(abs, self.e.strides)
         rows_lie_apart = row_stride > (self.e.shape[1] - 1) * column_stride
@@ -277,10 +303,13 @@ def constant_offsets(ends: Sequence[int]) -> Array:
     return np.frombuffer(struct.pack(f"{len(ends)}q", *ends), np.int64)
 
 
-def _members(name: str, operand: Any) -> list[Tensor]:
-    several = isinstance(operand, list | tuple) and operand
-    first, *later = view_each(name, operand, "arrays") if several else [view(name, operand)]
+def _members(name: str, operand: Any) -> Viewed:
+    if not (isinstance(operand, list | tuple) and operand):
+        return view_operand(name, operand, weights=name == "b")
+    if any(isinstance(member, Quantized) for member in operand):
+        raise ArgumentTypeError(f"{name} is a list with a Quantized in it; pass that on its own")
+    first, *later = view_each(name, operand, "arrays")
     for member in later:
         check_values(member, (*FLOATS, "int8"))
         member.broadcast_strides(first.shape, first.name)
-    return [first, *later]
+    return Viewed([first, *later], None)

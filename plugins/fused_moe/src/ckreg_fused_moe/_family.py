@@ -18,34 +18,35 @@ _MOST_ROWS = 2**30  # on NVIDIA, where they are counted in 32 bits
 class FusedMoe(ChainFamily):
     name = "fused_moe"
     operation = ckreg.ExpertLayer
-    features = "modifiers", "scales"
+    features = "modifiers", "scales", "int8", "fp8", "mxfp4", "int4"
     kernels = importlib.import_module("._kernels", __package__)
 
     @classmethod
     def lower_chain(cls, argument: ckreg.ExpertLayer) -> Chain:
-        x, up, down, f = argument.x, argument.up, argument.down, argument.activation
+        x, (up, down), f = argument.x, argument.matrices, argument.activation
         gathered = _rows(argument, "the gathered tokens", x.dtype, argument.hidden)
-        wide = _rows(argument, "the first product", argument.accumulator, up.weight.shape[2])
+        wide = _rows(argument, "the first product", argument.accumulator, up.shape[2])
         hidden = _rows(argument, "the activation", x.dtype, argument.intermediate)
         terms = _rows(argument, "the experts' results", argument.accumulator, argument.hidden)
         tensors = (*argument.inputs, argument.y, gathered, wide, hidden, terms)
         # The cores' epilogue has the plain activations. The rest take a pass of their own.
         if f.is_modified:
-            first = _product(tensors, gathered, *up, wide)
+            first = _product(tensors, gathered, up, wide)
         else:
-            first = _product(tensors, gathered, *up, hidden, f.op, f.gate)
+            first = _product(tensors, gathered, up, hidden, f.op, f.gate)
 
-        given = x, *up, *down, argument.ids, argument.weights, argument.y, None, None
+        zeros = ((*each.members, None, None)[2] for each in (up, down))
+        given = x, *argument.up, *argument.down, argument.ids, argument.weights, argument.y, *zeros
         matrices = x, argument.ids, argument.weights, argument.y, gathered, wide, hidden, terms
         words = (  # struct Layer of kernels/layer.h
             *argument.ids.shape,
             *(word for t in matrices for word in (Chain.code(t.dtype), *t.strides)),
             *(f.is_modified, Chain.code(f.op), Chain.code(f.gate), f.square),
             *(f.alpha, f.gate_cap, f.up_cap, f.clamp, f.clamp_after, f.shift),
-            Chain.code("add"),
+            Chain.code(f"dequantize_{argument.activations}" if argument.activations else "add"),
         )
         slots = tuple(0 if t is None else tensors.index(t) for t in given)
-        return Chain((first, _product(tensors, hidden, *down, terms)), slots, words)
+        return Chain((first, _product(tensors, hidden, down, terms)), slots, words)
 
     # On the TMA core the layer has loaders and an epilogue of its own, and so its own rules.
 
@@ -86,18 +87,18 @@ def _rows(argument: ckreg.ExpertLayer, name: str, dtype: str, columns: int) -> c
 def _product(
     tensors: tuple[ckreg.Tensor, ...],
     a: ckreg.Tensor,
-    weight: ckreg.Tensor,
-    scale: ckreg.Tensor | None,
-    bias: ckreg.Tensor | None,
+    matrices: Any,
     e: ckreg.Tensor,
     activation: str | None = None,
     gate: Any = None,
 ) -> Gemm:
-    experts, k, n = weight.shape
+    (experts, k, n), members, steps, format, bias = matrices
     a_row, a_k = a.broadcast_strides(a.shape, a.name)
     strides = {a: (0, a_row, 0, a_k)}  # along the experts, the rows, N and K
-    for member in [weight] if scale is None else [weight, scale]:
-        expert, along_k, along_n = member.broadcast_strides(weight.shape, weight.name)
+    weight = members[0]
+    for member in members:
+        shape = member.shape if format else weight.shape
+        expert, along_k, along_n = member.broadcast_strides(shape, weight.name)
         strides[member] = expert, 0, along_n, along_k
     if bias is not None:
         expert, along_n = bias.broadcast_strides((experts, n), weight.name)
@@ -112,7 +113,7 @@ def _product(
         strides=np.array([list(strides.values())], np.int64),
         epilogue=tuple(Step(op) for op in (bias and "add", activation) if op),
         k_batch=1,
-        b_steps=() if scale is None else (Step("multiply"),),
+        b_steps=steps,
         ragged=True,
         gate=gate,
     )

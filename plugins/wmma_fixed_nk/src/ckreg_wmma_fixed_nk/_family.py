@@ -11,15 +11,17 @@ from ckreg.cores import Gemm, NativeFamily
 class WmmaFixedNK(NativeFamily):
     name = "wmma_fixed_nk"
     operation = ckreg.GroupedGemmFixedNK
-    features = "gate", "ragged_k"
+    features = "gate", "ragged_k", "int8", "fp8", "mxfp4", "int4"
     kernels = importlib.import_module("._kernels", __package__)
 
     @classmethod
     def lower(cls, argument: ckreg.GroupedGemmFixedNK) -> Gemm:
         x, w, e, offsets = argument.a[0], argument.b[0], argument.e, argument.offsets
-        a = (member.broadcast_strides(x.shape, x.name) for member in argument.a)
+        # Each member of a quantized operand has a shape of its own.
+        a = (m.broadcast_strides((m if argument.a_format else x).shape, x.name) for m in argument.a)
         # Whichever of B and E is one matrix for all the experts has no stride among them.
-        b = (member.broadcast_strides((1, *w.shape)[-3:], w.name) for member in argument.b)
+        shape = (1, *w.shape)[-3:]
+        b = (m.broadcast_strides(m.shape if argument.b_format else shape, w.name) for m in argument.b)
         strides = [
             *((0, row, 0, k) for row, k in a),
             *((expert, 0, n, k) for expert, k, n in b),
