@@ -13,7 +13,14 @@ from ckreg._api import default_factory
 from ckreg._errors import ArgumentError, PluginError
 from ckreg.checking import _first_launch
 from ckreg.checking._harness import Fault
-from ckreg.checking._samples import added_among, can_sample, deep_samples, samples, simpler
+from ckreg.checking._samples import (
+    added_among,
+    can_sample,
+    deep_samples,
+    formats_among,
+    samples,
+    simpler,
+)
 from ckreg.checking._trial import Trial, same_bits
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._arrays import check_device
@@ -98,7 +105,8 @@ def check(
         else:
             family = instance.implementation
             dtypes, activations = added_among(family.features)
-            key = family.operation.kind, instance.target.device, dtypes + activations
+            added = dtypes + activations + formats_among(family.features)
+            key = family.operation.kind, instance.target.device, added
             batches.setdefault(key, []).append(outcome)
     for (kind, device, added), batch in batches.items():
         schema = factory.registry.operations.get(kind)

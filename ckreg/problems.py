@@ -2,6 +2,7 @@
 
 from ckreg.operations._description import Dtypes, Operand
 from ckreg.operations._plugin import ckreg_operations
+from ckreg.operations._quantization import Quantization
 from ckreg.operations.contraction._problem import ContractionProblem
 from ckreg.operations.expert_layer._problem import ExpertLayerProblem
 from ckreg.operations.fixed_nk._problem import GroupedGemmFixedNKProblem
@@ -16,4 +17,5 @@ __all__ = [
     "GroupedGemmFixedNKProblem",
     "GroupedGemmProblem",
     "Operand",
+    "Quantization",
 ]

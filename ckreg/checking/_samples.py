@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from ckreg._errors import Error
 from ckreg.contracts._arrays import Slot, Storage
 from ckreg.contracts._draw import Draw, Style
 from ckreg.contracts._problem import Problem
+from ckreg.formats._format import FORMATS
 from ckreg.memory._dtypes import COMPLEX
 
 # The style of the sizes, whether they span several tiles, and how many tensors are stored oddly.
@@ -40,10 +41,15 @@ def added_among(features: Collection[str]) -> tuple[tuple[str, ...], tuple[str, 
     return tuple(sorted(dtypes & {*features})), tuple(sorted(activations & {*features}))
 
 
+def formats_among(features: Collection[str]) -> tuple[str, ...]:
+    return tuple(name for name in FORMATS if name in features)
+
+
 def samples(schema: type[Problem], seed: int, features: Collection[str] = ()) -> Iterator[Problem]:
     """Without end: ragged, empty, aligned, strided and misaligned problems. Many use some of the
-    dtypes and activations among `features`, if it has any."""
+    dtypes, activations and formats among `features`, if it has any."""
     added = added_among(features) if features else ()
+    formats = formats_among(features)
     # A family that takes complex numbers mostly takes real ones too.
     share = 0.7 if set(itertools.chain(*added)).difference(COMPLEX) else 0.25
     for index, (style, large, odd) in enumerate(itertools.cycle(_SCHEDULE)):
@@ -51,6 +57,8 @@ def samples(schema: type[Problem], seed: int, features: Collection[str] = ()) ->
         problem = schema.sample(draw)
         if any(added) and draw.chance(share):
             problem = using(problem, draw, *added)
+        elif formats and draw.chance(0.4):
+            problem = in_format(problem, draw, formats)
         if odd:
             slots = list({slot.name: slot for slot in problem.laid_out()[1].slots}.values())
             storage = {slot.name: _odd_storage(draw, slot) for slot in draw.shuffled(slots)[:odd]}
@@ -59,9 +67,17 @@ def samples(schema: type[Problem], seed: int, features: Collection[str] = ()) ->
 
 
 def using(problem: Problem, draw: Draw, *added: tuple[str, ...]) -> Problem:
+    return _valid(problem, lambda: problem._using(draw, *added))
+
+
+def in_format(problem: Problem, draw: Draw, formats: tuple[str, ...]) -> Problem:
+    return _valid(problem, lambda: problem._in_format(draw, formats))
+
+
+def _valid(problem: Problem, change: Callable[[], Problem]) -> Problem:
     for _ in range(4):
         with contextlib.suppress(Error):
-            (other := problem._using(draw, *added)).describe()
+            (other := change()).describe()
             return other
     return problem
 

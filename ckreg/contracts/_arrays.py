@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ckreg._errors import ArgumentError, OutOfMemoryError
 from ckreg._forks import import_late
+from ckreg.formats._random import Codes
 from ckreg.memory._allocation import torch_dtype
 from ckreg.memory._dtypes import ITEMSIZE, NUMPY, PARTS, is_integer
 from ckreg.memory._tensor import Tensor, view
@@ -50,6 +51,7 @@ class Slot(msgspec.Struct, frozen=True):
     on_host: bool
     values: Any
     scale: float = 1.0  # of random values
+    codes: Codes | None = None  # or the bytes that they are drawn from
 
     @property
     def size(self) -> int:
@@ -91,6 +93,17 @@ class Arrays:
         """An array filled with NaN, or with random values if it is `also_read` as an input."""
         return self._add(name, dtype, tuple(shape), order, True, False, None if also_read else ...)
 
+    def _drawn(
+        self,
+        name: str,
+        dtype: str,
+        shape: tuple[int, ...],
+        order: Iterable[int],
+        codes: Codes | None,
+        scale: float,
+    ) -> Any:
+        return self._add(name, dtype, shape, order, False, False, None, scale, codes)
+
     def _add(
         self,
         name: str,
@@ -101,6 +114,7 @@ class Arrays:
         on_host: bool,
         values: Any,
         scale: float = 1.0,
+        codes: Codes | None = None,
     ) -> Any:
         storage = self._storage.get(name, _PACKED)
         if storage is not _PACKED:
@@ -120,7 +134,7 @@ class Arrays:
             for axis in set(storage.flip):
                 start, strides[axis] = start + reaches[axis], -strides[axis]
         place = tuple(strides), start, length
-        slot = Slot(name, dtype, shape, *place, is_output, on_host, values, scale)
+        slot = Slot(name, dtype, shape, *place, is_output, on_host, values, scale, codes)
         self.slots.append(slot)
         return self._make(slot)
 
@@ -212,12 +226,18 @@ class RandomArrays(Arrays):
 
     def _make(self, slot: Slot) -> Any:
         buffer = Buffer.empty(slot, self._guard)
-        buffer.memory[...] = poison(NUMPY[slot.dtype])
+        # Among codes, 0xff is fp8's NaN and MXFP4's infinite scale.
+        buffer.memory[...] = 0xFF if slot.codes else poison(NUMPY[slot.dtype])
         array = buffer.array()
         if slot.values is None:
             # Filling in the order of memory is several times faster.
             ordered = array.transpose(np.argsort([-abs(stride) for stride in slot.strides]))
-            values = self._values(slot.dtype, ordered.shape)
+            if slot.codes:
+                codes = slot.codes.whole if self._init == "integer" else slot.codes.valid
+                places = self._random.integers(0, len(codes), ordered.shape, np.uint8)
+                values = np.frombuffer(codes, np.int8)[places]
+            else:
+                values = self._values(slot.dtype, ordered.shape)
             ordered[...] = values if slot.scale == 1 else values * np.float32(slot.scale)
         elif slot.values is not ...:
             array[...] = slot.values

@@ -71,6 +71,10 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
         """This sample with some of these, which plugins added. It need not be valid."""
         return self
 
+    def _in_format(self, draw: Draw, formats: Sequence[str]) -> Self:
+        """This sample with operands in some of these formats. It need not be valid."""
+        return self
+
     def describe(self, device: str = "cpu") -> Argument:
         """An Argument without buffers, which can be resolved but not launched."""
         return self.laid_out(device)[0]

@@ -4,13 +4,13 @@ Support rules are code, so the way to learn that is to offer them sample problem
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from ckreg._errors import ArgumentError, Error
-from ckreg.checking._samples import added_among, can_sample, using
+from ckreg.checking._samples import added_among, can_sample, formats_among, in_format, using
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._draw import Draw, Style
 from ckreg.contracts._family import Instance, Support
@@ -57,7 +57,7 @@ def computing(
             continue
         try:
             features = {name for each in own for name in each.implementation.features}
-            answers |= offer(own, _problems(schema, fields, added_among(features)))
+            answers |= offer(own, _problems(schema, fields, features))
         except ArgumentError as mistake:  # another operation may allow it, as with a gate
             mistakes.append(mistake)
     if len(mistakes) == len(schemas):
@@ -86,10 +86,11 @@ def _is_thin(argument: Argument) -> bool:
 
 
 def _problems(
-    schema: type[Problem], fields: Mapping[str, Any], added: Sequence[tuple[str, ...]]
+    schema: type[Problem], fields: Mapping[str, Any], features: Collection[str]
 ) -> Iterator[Problem]:
     """Each sample with the fields: first with nothing optional of its own, and then whole. Some
-    are also tried with the `added` dtypes and activations."""
+    are also tried with the dtypes, activations and formats among `features`."""
+    added, formats = added_among(features), formats_among(features)
     given = {name: as_in_a_file(schema, name, value) for name, value in fields.items()}
     required = {field.name for field in msgspec.structs.fields(schema) if field.required}
     mistake: Error | None = None
@@ -100,6 +101,8 @@ def _problems(
         forms = [{name: whole[name] for name in required}, whole]
         if any(added) and index % 5 == 0:
             forms.append(msgspec.to_builtins(using(drawn, Draw(index, style), *added)))
+        if formats and index % 5 < 2:
+            forms.append(msgspec.to_builtins(in_format(drawn, Draw(index, style), formats)))
         for sample in forms:
             try:
                 problem: Problem = convert_given(sample | schema._sized(given, draw), schema)

@@ -51,8 +51,8 @@ def _table(name: str) -> NDArray[np.float32]:
     """The value of each byte, or its two values."""
     each = np.arange(256, dtype=np.uint8)
     if name == "e8m0":
-        return (2.0 ** (each - 127.0)).astype(np.float32)
+        return np.asarray(2.0 ** (each - 127.0), np.float32)
     if name == "fp8":
-        return each.view(dtype_in(np, "float8_e4m3fn")).astype(np.float32)
+        return np.asarray(each.view(dtype_in(np, "float8_e4m3fn")), np.float32)
     nibbles = np.outer([1.0, -1.0], _E2M1).ravel() if name == "mxfp4" else np.arange(16)
-    return nibbles.astype(np.float32)[np.stack([each & 15, each >> 4], axis=1)]
+    return np.asarray(nibbles[np.stack([each & 15, each >> 4], axis=1)], np.float32)

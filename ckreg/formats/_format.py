@@ -55,9 +55,9 @@ def checked_block(name: str, block: Any, k: int) -> Block:
         return allowed[0]
     if name != "mxfp4":
         allowed = (*allowed, (1, max(k, 1)))
-    if isinstance(block, list | tuple) and all(isinstance(n, numbers.Integral) for n in block):
-        if tuple(block) in allowed:
-            return int(block[0]), int(block[1])
+    sizes = tuple(block) if isinstance(block, list | tuple) else ()
+    if all(isinstance(size, numbers.Integral) for size in sizes) and sizes in allowed:
+        return int(block[0]), int(block[1])
     listed = either([str(each) for each in dict.fromkeys(allowed)])
     raise ArgumentError(f"block is {block!r}; with K = {k}, that of {name} must be {listed}")
 

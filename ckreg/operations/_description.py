@@ -1,19 +1,27 @@
 """The fields that the descriptions of the operations share."""
 
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 
 from ckreg._errors import ArgumentError
 from ckreg.contracts._activations import is_activation
-from ckreg.contracts._arrays import Arrays
+from ckreg.contracts._arrays import Arrays, Size
 from ckreg.contracts._draw import Draw
 from ckreg.contracts._elementwise import Step
 from ckreg.contracts._problem import Problem
 from ckreg.files._reader import MOST_VALUES
 from ckreg.memory._dtypes import COMPLEX, FLOATS, HALVES, PARTS, dtype_name, is_integer
+from ckreg.operations._quantization import (
+    PLAIN_LAYOUT,
+    Spelt,
+    quantized_input,
+    sample_depth,
+    sample_format,
+    sample_tokens,
+    settled_layout,
+)
 
 Spelling = str | list[str | float]  # relu, or [scale, 0.5]
 GroupCount = Annotated[int, msgspec.Meta(ge=1, le=MOST_VALUES)]
@@ -115,6 +123,46 @@ class ProductProblem(Problem, kw_only=True):
         ]
 
 
+class MatrixProblem(ProductProblem, kw_only=True):
+    """What the two grouped GEMMs share."""
+
+    m: Size | list[Size]  # the rows of each group
+    n: Size | list[Size]
+    k: Size | list[Size]
+    layout: str = PLAIN_LAYOUT
+    format: Spelt = None  # of B
+    a_format: Spelt = None  # with one, `dtype` is the result's
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.layout = settled_layout(self.layout, self.format)
+
+    def operand(self, arrays: Arrays, name: Literal["a", "b"], matrices: Shaped) -> Any:
+        format = self.a_format if name == "a" else self.format
+        if not format:
+            return arrays.input(name, *matrices)
+        check_no_dtype_of_b(self.dtype)
+        return quantized_input(arrays, name, format, *matrices, weights=name == "b")
+
+    def _in_format(self, draw: Draw, formats: Sequence[str]) -> Self:
+        name = draw.choice(formats)
+        changes: dict[str, Any] = {"format": sample_format(draw, name)}
+        if draw.chance(0.45 if name in ("fp8", "int8") else 0.15):
+            own = name if name in ("fp8", "int8") and draw.chance(0.8) else draw.choice(formats)
+            changes["a_format"] = sample_format(draw, own, weights=False)
+        e = None if isinstance(self.dtype, str) else self.dtype.e
+        changes["dtype"] = Dtypes(sample_tokens(draw), e=e) if e else sample_tokens(draw)
+        depths = [sample_depth(draw, k) for k in per_group(None, k=self.k)[0]]
+        changes["k"] = depths if isinstance(self.k, list) else depths[0]
+        changes["layout"] = "RCR" if draw.chance(0.9 if draw.aligned else 0.6) else self.layout
+        return msgspec.structs.replace(self, **changes)
+
+
+def check_no_dtype_of_b(dtype: str | Dtypes) -> None:
+    if isinstance(dtype, Dtypes) and dtype.b:
+        raise ArgumentError("format says how the weights are stored, so dtype cannot have a b")
+
+
 def _reads_tensor(step: Spelling) -> bool:
     return bool(step) and Step(str(step if isinstance(step, str) else step[0])).reads_tensor
 
@@ -136,11 +184,6 @@ def shaped(field: str, operand: Operand | str, dtype: str, sizes: Mapping[str, i
     order = sorted(range(len(labels)), key=lambda axis: axes.find(labels[axis]))
     shape = [sizes[label] if label in axes else 1 for label in labels]
     return Shaped(dtype_name(operand.dtype) if operand.dtype else dtype, shape, order)
-
-
-def in_capitals(layout: str) -> str:
-    """Interned, since msgspec omits a default only if it is the very same object."""
-    return sys.intern(layout.upper())
 
 
 def matrix_orders(layout: str) -> list[list[int]]:

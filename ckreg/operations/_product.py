@@ -37,7 +37,15 @@ from ckreg.memory._dtypes import (
     is_integer,
 )
 from ckreg.memory._tensor import Tensor, view
-from ckreg.operations._quantized import FP8_SUMS, rows_of, check_formats, dequantized, few_columns, key_words, steps_of
+from ckreg.operations._quantized import (
+    FP8_SUMS,
+    check_formats,
+    dequantized,
+    few_columns,
+    key_words,
+    rows_of,
+    steps_of,
+)
 
 
 class Term(NamedTuple):
@@ -182,18 +190,19 @@ class Product(Argument):
         else:
             a = self._operand(self.a_steps, term.a)
         if not self.b_format:
-            return self._multiplied(term, *a, *self._operand(self.b_steps, term.b), with_error)
+            return self._multiplied(term, a, self._operand(self.b_steps, term.b), with_error)
         stored = [member.T for member in term.b]
         total, error = np.empty((2, len(a[0]), len(stored[0])))
         for columns in few_columns(term.k, len(stored[0])):
             weights = dequantized(self.b_format, rows_of(self.b_format, stored, columns)).T
             b = self._rounded(weights) if with_error else (weights, 0.0)
-            total[:, columns], error[:, columns] = self._multiplied(term, *a, *b, with_error)
+            total[:, columns], error[:, columns] = self._multiplied(term, a, b, with_error)
         return total, error
 
     def _multiplied(
-        self, term: Term, a: Array, a_error: Any, b: Array, b_error: Any, with_error: bool
+        self, term: Term, left: tuple[Array, Any], right: tuple[Array, Any], with_error: bool
     ) -> tuple[Array, Any]:
+        (a, a_error), (b, b_error) = left, right
         total = np.asarray(term.multiply(a, b))
         if not with_error:
             return total, 0.0

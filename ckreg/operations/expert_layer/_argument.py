@@ -20,7 +20,16 @@ from ckreg.formats._random import Codes, random_members
 from ckreg.memory._dtypes import BUILT_IN, FLOATS, HALVES, NUMPY, accumulator, dtype_name
 from ckreg.memory._tensor import Tensor, view
 from ckreg.operations._product import check_dtype, check_rank, check_values
-from ckreg.operations._quantized import WEIGHTS_AT_ONCE, Viewed, by_row, check_formats, key_words, shape_of, steps_of, thinned_members, view_operand
+from ckreg.operations._quantized import (
+    WEIGHTS_AT_ONCE,
+    by_row,
+    check_formats,
+    key_words,
+    shape_of,
+    steps_of,
+    thinned_members,
+    view_operand,
+)
 from ckreg.operations.expert_layer import _reference
 from ckreg.operations.expert_layer._nonlinearity import parse
 

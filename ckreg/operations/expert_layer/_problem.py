@@ -15,9 +15,18 @@ from ckreg.memory._dtypes import FLOATS, HALVES, dtype_name, is_integer
 from ckreg.operations._description import (
     Dtypes,
     Spelling,
-    in_capitals,
+    check_no_dtype_of_b,
     matrix_orders,
     sample_layout,
+)
+from ckreg.operations._quantization import (
+    PLAIN_LAYOUT,
+    Spelt,
+    quantized_input,
+    sample_depth,
+    sample_format,
+    sample_tokens,
+    settled_layout,
 )
 from ckreg.operations.expert_layer._argument import SWIGLU, ExpertLayer, scale_of_weights
 from ckreg.operations.expert_layer._nonlinearity import MODIFIERS, NEED_A_GATE, NEED_SILU, parse
@@ -38,14 +47,16 @@ class ExpertLayerProblem(Problem, kw_only=True):
     top_k: Size
     activation: Spelling | None = None
     biases: list[Literal["up", "down"]] = []
-    layout: str = "RRR"  # of x, both weights and the result
+    layout: str = PLAIN_LAYOUT  # of x, both weights and the result
+    format: Spelt = None  # of both weights
+    activations: Literal["fp8", "int8"] | None = None
     routing: Routing = "even"
     ids_dtype: Literal["int32", "int64"] = "int64"
     weights_dtype: str = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.layout = in_capitals(self.layout)
+        self.layout = settled_layout(self.layout, self.format)
 
     def build(self, arrays: Arrays) -> ExpertLayer:
         types = Dtypes(self.dtype) if isinstance(self.dtype, str) else self.dtype
@@ -58,6 +69,11 @@ class ExpertLayerProblem(Problem, kw_only=True):
         def experts(name: str, k: int, n: int) -> Any:
             shape, order = [self.experts, k, n], [0, *(1 + axis for axis in weight_order)]
             scale = scale_of_weights(b, k)
+            if self.format:
+                check_no_dtype_of_b(self.dtype)
+                return quantized_input(
+                    arrays, name, self.format, a, shape, order, weights=True, size=scale
+                )
             if not is_integer(b):
                 return arrays.input(name, b, shape, order, scale=scale)
             codes = arrays.input(name, b, shape, order)
@@ -75,7 +91,8 @@ class ExpertLayerProblem(Problem, kw_only=True):
             if name in self.biases
         }
         out = arrays.output("y", e, [self.tokens, self.hidden], y_order)
-        return ExpertLayer(x, up, down, ids, weights, activation=activation, out=out, **biases)
+        options = {"activation": activation, "activations": self.activations, "out": out}
+        return ExpertLayer(x, up, down, ids, weights, **options, **biases)
 
     @classmethod
     def sample(cls, draw: Draw) -> Self:
@@ -109,6 +126,21 @@ class ExpertLayerProblem(Problem, kw_only=True):
             name, gate = draw.choice(activations), draw.choice(["halves", "interleaved", None])
             changes["activation"] = ["gated", name, gate] if gate else name
         return msgspec.structs.replace(self, **changes)
+
+    def _in_format(self, draw: Draw, formats: Sequence[str]) -> Self:
+        name, tokens = draw.choice(formats), sample_tokens(draw)
+        usual = "fp8" if name == "fp8" else "int8"
+        return msgspec.structs.replace(
+            self,
+            format=sample_format(draw, name),
+            activations=draw.choice([None, None, None, usual, usual, draw.choice(["fp8", "int8"])]),
+            dtype=tokens
+            if isinstance(self.dtype, str)
+            else Dtypes(tokens, None, self.dtype.e, self.dtype.d),
+            hidden=sample_depth(draw, self.hidden),
+            intermediate=sample_depth(draw, self.intermediate),
+            layout="RCR" if draw.chance(0.9 if draw.aligned else 0.6) else self.layout,
+        )
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,15 @@ from ckreg.operations._product import (
     check_values,
     view_each,
 )
-from ckreg.operations._quantized import WEIGHTS_AT_ONCE, Viewed, by_row, rows_of, shape_of, thinned_members, view_operand
+from ckreg.operations._quantized import (
+    WEIGHTS_AT_ONCE,
+    Viewed,
+    by_row,
+    rows_of,
+    shape_of,
+    thinned_members,
+    view_operand,
+)
 
 
 class GroupedGemmFixedNK(Product):
@@ -260,7 +268,9 @@ class GroupedGemmFixedNK(Product):
         return super()._expected_bytes() - idle * each
 
     def _widened_at_once(self, tensor: Tensor) -> int:
-        return min(tensor.size, WEIGHTS_AT_ONCE) if self.b_format and tensor in self.b else tensor.size
+        return (
+            min(tensor.size, WEIGHTS_AT_ONCE) if self.b_format and tensor in self.b else tensor.size
+        )
 
     def _takes_any_values(self, tensor: Tensor) -> bool:
         return tensor is not self.offsets

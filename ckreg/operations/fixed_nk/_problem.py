@@ -1,7 +1,10 @@
 """The description of a fixed-NK grouped GEMM."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, Literal, Self
+
+from msgspec.structs import replace
 
 from ckreg._errors import ArgumentError
 from ckreg.contracts._arrays import Arrays, Size
@@ -10,11 +13,10 @@ from ckreg.contracts._elementwise import ACTIVATIONS, split_gate
 from ckreg.memory._dtypes import FLOATS
 from ckreg.operations._description import (
     GroupCount,
+    MatrixProblem,
     Operand,
-    ProductProblem,
     Shaped,
     Spelling,
-    in_capitals,
     matrix_orders,
     per_group,
     sample_layout,
@@ -24,26 +26,19 @@ from ckreg.operations._description import (
 from ckreg.operations.fixed_nk._argument import GroupedGemmFixedNK
 
 
-class GroupedGemmFixedNKProblem(ProductProblem, kw_only=True):
+class GroupedGemmFixedNKProblem(MatrixProblem, kw_only=True):
     operation = GroupedGemmFixedNK
 
-    m: Size | list[Size]  # the rows of each group
     n: Size
-    k: Size | list[Size]
     ragged: Literal["m", "k"] = "m"  # the size that each group has its own of
     groups: GroupCount | None = None
     unused_rows: Size = 0  # after the last group
-    layout: str = "RRR"
     a_extra: list[Operand | str] = []  # the members after the first
     a_op: Spelling | None = None
     b_extra: list[Operand | str] = []
     b_op: Spelling | None = None
     offsets_dtype: Literal["int32", "int64"] = "int32"
     offsets_on: Literal["device", "host"] = "device"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.layout = in_capitals(self.layout)
 
     def build(self, arrays: Arrays) -> GroupedGemmFixedNK:
         types = self.types()
@@ -55,10 +50,13 @@ class GroupedGemmFixedNKProblem(ProductProblem, kw_only=True):
             stacked = order if len(axes) == 2 else [0, *(1 + axis for axis in order)]
             return Shaped(dtype, [sizes[axis] for axis in axes], stacked)
 
-        def members(side: str, first: Shaped, axes: str, extra: list[Operand | str]) -> Any:
+        def members(
+            side: Literal["a", "b"], first: Shaped, axes: str, extra: list[Operand | str]
+        ) -> Any:
             own = {axis: sizes[axis] for axis in axes}
             later = [shaped(f"{side}_extra", operand, types.a, own) for operand in extra]
-            made = [arrays.input(f"{side}{i or ''}", *m) for i, m in enumerate([first, *later])]
+            made = [self.operand(arrays, side, first)]
+            made += [arrays.input(f"{side}{i}", *m) for i, m in enumerate(later, start=1)]
             return tuple(made) if later else made[0]
 
         a = members("a", matrices(types.a, "mk", a_order), "mk", self.a_extra)
@@ -109,6 +107,10 @@ class GroupedGemmFixedNKProblem(ProductProblem, kw_only=True):
             problem.epilogue = [*steps, ["gated", activation, gate]]
             problem.n += problem.n % 2
         return problem
+
+    def _in_format(self, draw: Draw, formats: Sequence[str]) -> Self:
+        problem = super()._in_format(draw, formats)
+        return replace(problem, a_extra=[], a_op=None, b_extra=[], b_op=None)
 
     def _with_ragged_k(self, draw: Draw) -> Self:
         depth = draw.depth if draw.deep else draw.rows

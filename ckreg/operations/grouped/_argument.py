@@ -13,7 +13,13 @@ from ckreg.contracts._sampling import ALL, cut, every_few
 from ckreg.formats._format import Format
 from ckreg.memory._tensor import Tensor
 from ckreg.operations._product import Product, Term, as_list, check_rank, view_each
-from ckreg.operations._quantized import WEIGHTS_AT_ONCE, by_row, rows_of, shape_of, thinned_members, view_operand
+from ckreg.operations._quantized import (
+    by_row,
+    rows_of,
+    shape_of,
+    thinned_members,
+    view_operand,
+)
 
 _PER_GROUP = "arrays, one for each group"
 
@@ -64,7 +70,12 @@ class GroupedGemm(Product):
             for d in ds_g:
                 d.broadcast_strides(shape, "the result")
             outputs.append(self._output(f"out[{g}]", outs[g], out_dtype, shape, a_g))
-        for role in (*zip(*a_members, strict=True), *zip(*b_members, strict=True), *d_roles, outputs):
+        for role in (
+            *zip(*a_members, strict=True),
+            *zip(*b_members, strict=True),
+            *d_roles,
+            outputs,
+        ):
             for tensor in role:
                 if tensor.dtype != role[0].dtype:
                     raise ArgumentTypeError(

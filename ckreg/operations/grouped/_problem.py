@@ -3,14 +3,13 @@
 from typing import Self
 
 from ckreg._errors import ArgumentError
-from ckreg.contracts._arrays import Arrays, Size
+from ckreg.contracts._arrays import Arrays
 from ckreg.contracts._draw import Draw
 from ckreg.files._reader import MOST_VALUES
 from ckreg.operations._description import (
     GroupCount,
-    ProductProblem,
+    MatrixProblem,
     Shaped,
-    in_capitals,
     matrix_orders,
     per_group,
     sample_layout,
@@ -21,18 +20,10 @@ from ckreg.operations._description import (
 from ckreg.operations.grouped._argument import GroupedGemm
 
 
-class GroupedGemmProblem(ProductProblem, kw_only=True):
+class GroupedGemmProblem(MatrixProblem, kw_only=True):
     operation = GroupedGemm
 
-    m: Size | list[Size]
-    n: Size | list[Size]
-    k: Size | list[Size]
     groups: GroupCount | None = None
-    layout: str = "RRR"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.layout = in_capitals(self.layout)
 
     def build(self, arrays: Arrays) -> GroupedGemm:
         types, operands = self.types(), self.d_operands(bias="n")
@@ -46,8 +37,8 @@ class GroupedGemmProblem(ProductProblem, kw_only=True):
         a, b, out, ds = [], [], [], []
         operands = list(map(tidied, operands))
         for m, n, k in zip(*sizes, strict=True):
-            a.append(arrays.input("a", types.a, (m, k), a_order))
-            b.append(arrays.input("b", types.b, (k, n), b_order))
+            a.append(self.operand(arrays, "a", Shaped(types.a, [m, k], a_order)))
+            b.append(self.operand(arrays, "b", Shaped(types.b, [k, n], b_order)))
             shapes = [shaped("ds", operand, types.d, {"m": m, "n": n}) for operand in operands]
             e, own_ds = self.result_and_ds(arrays, Shaped(types.e, [m, n], e_order), shapes)
             out.append(e)

@@ -21,7 +21,9 @@ class WmmaFixedNK(NativeFamily):
         a = (m.broadcast_strides((m if argument.a_format else x).shape, x.name) for m in argument.a)
         # Whichever of B and E is one matrix for all the experts has no stride among them.
         shape = (1, *w.shape)[-3:]
-        b = (m.broadcast_strides(m.shape if argument.b_format else shape, w.name) for m in argument.b)
+        b = (
+            m.broadcast_strides(m.shape if argument.b_format else shape, w.name) for m in argument.b
+        )
         strides = [
             *((0, row, 0, k) for row, k in a),
             *((expert, 0, n, k) for expert, k, n in b),
