@@ -85,6 +85,8 @@ class Gemm:
     b_is_one: bool = False
     # Set when the family's kernels take batches and any rank, so that modes may change their axis.
     any_rank: bool = False
+    # Set when the family's kernels may round A to int8, which only changes the expected time.
+    may_round: bool = False
     # For the family's own scheduler: numbers, and tensors whose addresses follow the groups'.
     family_words: tuple[int, ...] = ()
     family_slots: tuple[int, ...] = ()

@@ -28,7 +28,7 @@ def typical(gemm: Gemm) -> tuple[Gemm, Hashable] | None:
         tuple(step.op for step in each) for each in (gemm.a_steps, gemm.b_steps, gemm.epilogue)
     )
     options = gemm.dtypes, gemm.device, gemm.k_batch, gemm.ragged, gemm.ragged_k, gemm.gate
-    formats = gemm.a_format, gemm.b_format
+    formats = gemm.a_format, gemm.b_format, gemm.may_round
     return rounded, (*(table.tobytes() for table in tables), *steps, *options, *formats)
 
 

@@ -22,9 +22,10 @@ int64_t even_part(int64_t total, int64_t limit, int64_t unit) {
 int64_t round_down(int64_t value, int64_t unit) { return std::max(unit, value / unit * unit); }
 
 // A small result with a long K has too few tiles for the threads, so it is split unasked.
-int64_t split_count(const MergedProblem& problem, const Slice& slice, const Shape& shape) {
+int64_t split_count(const MergedProblem& problem, const Slice& slice, const Shape& shape,
+                    int64_t unit) {
   const int64_t asked = problem.header->k_batch;
-  if (asked > 1) return std::clamp<int64_t>(shape.depth, 1, asked);
+  if (asked > 1) return std::clamp<int64_t>(ceil_div(shape.depth, unit), 1, asked);
   const MergedGroup group = problem.group(slice.group);
   const double results = double(group.extent(kBatch)) * group.extent(kM) * group.extent(kN);
   if (problem.header->groups > 1 || results > kMostSplitSums / 8) return 1;
@@ -39,8 +40,7 @@ int64_t block_size(const Shape& shape, const TileCore& core) {
                   kMaxBlockBytes / core.packing_bytes * 3 / 4);
 }
 
-int64_t packed_depth_step(const Shape& shape, const TileCore& core, int64_t splits) {
-  const int64_t depth = ceil_div(shape.depth, splits);
+int64_t packed_depth_step(const Shape& shape, const TileCore& core, int64_t depth) {
   if (depth <= 64) return depth;
   const int64_t most = kMaxPackedDepth * core.sum_bytes / core.packing_bytes;
   int64_t deepest =
@@ -59,14 +59,15 @@ int64_t packed_depth_step(const Shape& shape, const TileCore& core, int64_t spli
   // If an operand is contiguous along a later mode of K, a K tile holds whole runs of it.
   const int64_t run =
       std::max(UnitMode::of(shape.right_depth).period, UnitMode::of(shape.left_depth).period) * 16;
-  const int64_t unit = run > 16 && run <= kMaxPackedDepth ? run : 16;
+  const int64_t unit = shape.blocked ? kFormatDepth : run > 16 && run <= kMaxPackedDepth ? run : 16;
   return even_part(depth, round_down(deepest, unit), unit);
 }
 
 // The batches that a tile must hold to write E in vectors along them, or zero.
 int64_t batches_across(const MergedProblem& problem, const Slice& slice, const Shape& shape) {
   const Modes batches = problem.group(slice.group).modes(problem.e(), kBatch);
-  const bool widens = problem.dtype(0) == DType::i8 && problem.dtype(problem.e()) != DType::i32;
+  const bool widens =
+      problem.multiplied_as() == DType::i8 && problem.dtype(problem.e()) != DType::i32;
   if (batches.stride[0] != 1 || slice.batch_end - slice.batch_begin < 2 || widens ||
       problem.header->gate != Gate::none || shape.depth > 1024)
     return 0;
@@ -75,8 +76,8 @@ int64_t batches_across(const MergedProblem& problem, const Slice& slice, const S
 
 void size_packed_tiles(const Shape& shape, const TileCore& core, Demand demand, Partition& cut) {
   const int64_t width = core.panel_columns, capacity = kMaxBlockBytes / core.sum_bytes;
-  cut.depth_step = packed_depth_step(shape, core, cut.splits);
-  const bool carries = ceil_div(shape.depth, cut.splits) > cut.depth_step || shape.blocks > 1;
+  cut.depth_step = packed_depth_step(shape, core, cut.split_depth);
+  const bool carries = cut.split_depth > cut.depth_step || shape.blocks > 1;
   cut.keeps_right = !carries && cut.splits == 1 && !cut.across_batches;
 
   // A short K counts as 32 deep, since packing pads it.
@@ -130,13 +131,25 @@ void size_packed_tiles(const Shape& shape, const TileCore& core, Demand demand, 
 
 void size_streamed_tiles(const Shape& shape, const TileCore& core, Demand demand, Partition& cut) {
   cut.tile_rows = even_part(shape.rows, kMaxStreamedRows, 1);
-  const int64_t deepest = kMaxBlockBytes / core.sum_bytes / cut.tile_rows - kPadding;
-  cut.depth_step = even_part(ceil_div(shape.depth, cut.splits), round_down(deepest, 16), 16);
+  int64_t deepest = kMaxBlockBytes / core.sum_bytes / cut.tile_rows - kPadding;
+  if (shape.blocked) deepest = std::min(deepest, kMaxQuantizedDepth);
+  const int64_t unit = std::max<int64_t>(cut.depth_unit, 16);
+  cut.depth_step = even_part(cut.split_depth, round_down(deepest, unit), unit);
   // Lines along the columns stream best whole. Each tile converts the left rows anew.
   const bool scaled = cut.method == Method::scaled_vectors;
-  const int64_t widest = scaled ? 2048 / shape.blocks : 512, narrowest = scaled ? 512 : 32;
+  const int64_t widest = scaled ? 2048 / shape.blocks : kMaxQuantizedColumns,
+                narrowest = scaled ? 512 : 32;
   const int64_t wanted = round_up(ceil_div(shape.columns, ceil_div(demand.pieces, 2)), 16);
   cut.tile_columns = even_part(shape.columns, std::clamp(wanted, narrowest, widest), 16);
+}
+
+// Each tile rounds its rows and unpacks its columns anew.
+void size_rounded_tiles(const Shape& shape, const TileCore&, Demand demand, Partition& cut) {
+  cut.depth_step = even_part(cut.split_depth, kMaxRoundedDepth, kFormatDepth);
+  cut.tile_rows = even_part(shape.rows, kMaxRoundedRows, 1);
+  const int64_t pieces = ceil_div(demand.pieces, 4 * ceil_div(shape.rows, cut.tile_rows));
+  const int64_t wanted = round_up(ceil_div(shape.columns, std::max(pieces, demand.threads)), 64);
+  cut.tile_columns = even_part(shape.columns, std::min(wanted, kMaxQuantizedColumns), 64);
 }
 
 }  // namespace
@@ -162,9 +175,12 @@ Partition partition(const MergedProblem& problem, const Slice& slice, const Tile
   cut.method = slice.zero ? Method::zero : streams ? shape.streaming_method() : Method::packed;
   cut.transposed = shape.transposed;
   for (const Side side : {kA, kB}) cut.loaded[side] = loaded_members(problem, group, side);
-  cut.splits = split_count(problem, slice, shape);
-  const bool joins_batches =
-      cut.method == Method::packed && shape.depth && cut.splits == 1 && shape.blocks == 1;
+  cut.depth_unit = shape.blocked ? kFormatDepth : 1;
+  cut.splits = split_count(problem, slice, shape, cut.depth_unit);
+  cut.split_depth =
+      std::min(shape.depth, round_up(ceil_div(shape.depth, cut.splits), cut.depth_unit));
+  const bool joins_batches = cut.method == Method::packed && !core.rounds && shape.depth &&
+                             cut.splits == 1 && shape.blocks == 1;
   // Sizing the tiles of a small product would take a tenth as long as computing it.
   if (joins_batches && batches == 1 && demand.pieces == 1 && shape.depth <= 128 &&
       shape.columns <= 128) {
@@ -179,7 +195,9 @@ Partition partition(const MergedProblem& problem, const Slice& slice, const Tile
   cut.tile_batches = std::max<int64_t>(across, 1);
   const int64_t gemms = ceil_div(batches, cut.tile_batches) * cut.splits;
   const Demand each{ceil_div(demand.pieces, gemms), ceil_div(demand.threads, gemms)};
-  (streams ? size_streamed_tiles : size_packed_tiles)(shape, core, each, cut);
+  (streams       ? size_streamed_tiles
+   : core.rounds ? size_rounded_tiles
+                 : size_packed_tiles)(shape, core, each, cut);
   cut.row_tiles = ceil_div(shape.rows, cut.tile_rows);
   cut.column_tiles = ceil_div(shape.columns, cut.tile_columns);
   if (joins_batches && !across && cut.row_tiles * cut.column_tiles == 1)

@@ -10,11 +10,12 @@ namespace ckreg::cpu {
 // result.
 struct Partition {
   Method method;
-  bool transposed;  // the rows are N
-  int loaded[2];    // members of A and of B
-  int64_t splits, depth_step;
-  bool across_batches;  // see Tile
-  bool keeps_right;     // it is packed whole, so tiles that differ only in their rows share it
+  bool transposed;                          // the rows are N
+  int loaded[2];                            // members of A and of B
+  int64_t splits, split_depth, depth_step;  // the second is that of the longest split
+  int64_t depth_unit;                       // of which splits and K tiles start at multiples
+  bool across_batches;                      // see Tile
+  bool keeps_right;  // it is packed whole, so tiles that differ only in their rows share it
   int64_t tile_batches, tile_rows, tile_columns;
   int64_t row_tiles, column_tiles;
   int64_t tiles;  // over all batches; none if the slice is empty

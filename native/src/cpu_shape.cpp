@@ -52,8 +52,8 @@ double cycles(const Shape& shape, const TileCore& core) {
 
 }  // namespace
 
-Shape::Shape(const MergedProblem& problem, const Slice& slice, bool transposed)
-    : transposed(transposed), blocks(sum_blocks(problem)) {
+Shape::Shape(const MergedProblem& problem, const Slice& slice, bool transposed, bool blocked)
+    : transposed(transposed), blocks(sum_blocks(problem)), blocked(blocked) {
   const MergedGroup group = problem.group(slice.group);
   const int left = problem.operand(transposed ? kB : kA);
   const int right = problem.operand(transposed ? kA : kB);
@@ -73,7 +73,7 @@ Shape::Shape(const MergedProblem& problem, const Slice& slice, bool transposed)
 
 Method Shape::streaming_method() const {
   const bool along_columns = right_columns.stride[0] == 1 && right_depth.stride[0] != 1;
-  return along_columns ? Method::scaled_vectors : Method::dot_products;
+  return along_columns && !blocked ? Method::scaled_vectors : Method::dot_products;
 }
 
 bool Shape::streams(const TileCore& core) const {
@@ -97,6 +97,8 @@ bool Shape::copies_left(const TileCore& core) const {
 // Vectors run along the axis that E is contiguous in, unless the other saves clearly more in
 // padding and packing than its stores cost.
 Shape orient(const MergedProblem& problem, const Slice& slice, const TileCore& core) {
+  if (core.rounds || is_blocked(problem, kA) || is_blocked(problem, kB))
+    return Shape(problem, slice, false, true);
   if (problem.header->gate != Gate::none) return Shape(problem, slice, false);
   const MergedGroup group = problem.group(slice.group);
   const bool transposed =

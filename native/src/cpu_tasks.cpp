@@ -124,7 +124,7 @@ class Tiles final : public Stage {
     int64_t done = 0;
     for (bool known = false; known || take(*current); std::swap(current, next), ++done) {
       known = stretches.left_in(place) >= (threads_ > 1 ? 3 : 1) && take(*next);
-      if (known && current->tile.method == Method::packed && next->tile.method == Method::packed) {
+      if (known && current->tile.method == next->tile.method) {
         current->tile.next = &next->tile;
         next->tile.follows_another = true;
       }
@@ -144,9 +144,10 @@ class Tiles final : public Stage {
     const int64_t split = splits > 1 ? take_coordinate(index, splits) : 0;
     Tile tile = tile_at(problem_, *entry.slice, entry.cut, index);
     if (splits > 1) {
-      const int64_t share = tile.depth.size() / splits, longer = tile.depth.size() % splits;
-      tile.depth = tile.depth.from(tile.depth.begin + split * share + std::min(split, longer),
-                                   share + (split < longer));
+      const int64_t unit = entry.cut.depth_unit, units = ceil_div(tile.depth.size(), unit);
+      const int64_t share = units / splits, longer = units % splits;
+      const int64_t first = tile.depth.begin + (split * share + std::min(split, longer)) * unit;
+      tile.depth = tile.depth.from(first, (share + (split < longer)) * unit);
       tile.split_sums = sums_of(entry, index, split);
     }
     return {&entry, index, tile};

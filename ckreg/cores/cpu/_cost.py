@@ -14,6 +14,7 @@ from ckreg._forks import import_late
 from ckreg.contracts._targets import Target
 from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import BATCH, Gemm, K, M, N, once_for_each
+from ckreg.formats._format import Format
 from ckreg.memory._cards import device_model
 from ckreg.memory._dtypes import ITEMSIZE
 
@@ -23,6 +24,7 @@ _ZEN_4_FAMILY = "(25/"
 _LANES = (2, 4, 8, 16)  # of float32 or float64
 _ROW_SPREAD = (0.4, 0.8, 1.8)  # of the experts' rows, around their mean
 _STREAM_ROWS = 32
+_DECODED_ROWS = {4: 0, 8: 4, 16: 8}  # the same for quantized weights, by the lanes of float32
 _SHORTEST_RUN = 3  # that is moved in vectors
 _SHARED_WORK = 2e6  # multiply-adds of float32, from which threads share a launch
 _CACHE_LINE = 64
@@ -41,7 +43,7 @@ class _Layout(NamedTuple):
     outer: _Run
     inner: _Run
     batch: _Run
-    itemsize: int
+    itemsize: float  # with its share of any scales and zeros
 
 
 class _Typical(NamedTuple):
@@ -84,11 +86,16 @@ def _summarise(gemm: Gemm) -> _Typical:
     extents, strides = gemm.extents[largest].tolist(), gemm.strides[largest].tolist()
     modes = [gemm.modes(axis) for axis in range(4)]
 
-    def layout(place: int, outer: int, inner: int) -> _Layout:
+    def layout(place: int, outer: int, inner: int, format: Format | None = None) -> _Layout:
         runs = (_run(extents[modes[i]], strides[place][modes[i]]) for i in (outer, inner, BATCH))
-        return _Layout(next(runs), next(runs), next(runs), ITEMSIZE[gemm.dtypes[place]])
+        size: float = ITEMSIZE[gemm.dtypes[place]]
+        if format:
+            block = ITEMSIZE[gemm.dtypes[place + 1]] + format.has_zeros
+            size = 1 / format.per_byte + block / math.prod(format.block)
+        return _Layout(next(runs), next(runs), next(runs), size)
 
-    a, b, e = layout(0, M, K), layout(gemm.b, N, K), layout(-1, M, N)
+    a, b = layout(0, M, K, gemm.a_format), layout(gemm.b, N, K, gemm.b_format)
+    e = layout(-1, M, N)
     all_bytes = float(batches @ (m * k * a.itemsize + n * k * b.itemsize + m * n * e.itemsize))
     lanes = np.array(_LANES)[:, None]
     widened = np.ceil(n / lanes) * lanes / n @ work / total
@@ -99,6 +106,19 @@ def _summarise(gemm: Gemm) -> _Typical:
 
 def _has_vnni() -> bool:
     return bool(import_late("numpy._core._multiarray_umath").__cpu_features__.get("AVX512VNNI"))
+
+
+def _rounds(gemm: Gemm) -> bool:
+    """Whether A is multiplied as int8 in blocks, where there are instructions for that."""
+    a, b = (format and format.name for format in (gemm.a_format, gemm.b_format))
+    integers = gemm.dtypes[gemm.b] == "int8" and b != "fp8"
+    return (gemm.may_round or a == "int8") and integers and _summarise(gemm).b.inner.first
+
+
+def _decoder(isa: str, format: str | None, rounds: bool) -> str:
+    if rounds or isa == "cpu-avx512bf16":
+        return "integers" if rounds else "pairs"
+    return "fp8" if format == "fp8" else "wide" if isa == "cpu-avx512" else "narrow"
 
 
 class _Shape(NamedTuple):
@@ -118,27 +138,36 @@ class Costs:
     def __init__(self, gemm: Gemm, target: Target) -> None:
         self._typical = typical = _summarise(gemm)
         self._c = c = _CONSTANTS.on("cpu")
+        a, b = (format and format.name for format in (gemm.a_format, gemm.b_format))
+        rounds = _rounds(gemm) and target.name != "cpu-generic"
+        isa = target.name.removesuffix("bf16") if rounds else target.name
+        self._decodes = rounds or b not in (None, "int8")
+        self._decoding: float = getattr(c, f"decode_{_decoder(isa, b, rounds)}")
+        self._turns = not gemm.gate and not self._decodes and a in (None, "int8")
         self._spread = _ROW_SPREAD if gemm.ragged else (1.0,)
-        self._turns = not gemm.gate
         self._contraction = len(gemm.extents) == 1 and not gemm.family_slots
-        self._float_lanes = _FLOAT_LANES[target.name]
-        self._rate: float = getattr(c, target.name.replace("cpu-", "rate_"))
+        self._float_lanes = _FLOAT_LANES[isa]
+        self._rate: float = getattr(c, isa.replace("cpu-", "rate_"))
         self._lanes = self._float_lanes // (2 if gemm.dtypes[0] == "float64" else 1)
         self._k = self._words = self._streamed_words = typical.k
         self._in_place = gemm.dtypes[0] in ("float32", "float64") and not gemm.a_steps
-        self._bytes = gemm.dtypes[0] == "int8" and target.name != "cpu-generic"
+        self._bytes = gemm.multiplied_as == "int8" and isa != "cpu-generic"
         model = device_model("cpu")
-        if "avx512" in target.name and "AMD" in model and _ZEN_4_FAMILY in model:
+        if "avx512" in isa and "AMD" in model and _ZEN_4_FAMILY in model:
             self._rate /= c.zen_4_slowdown
-        if target.name == "cpu-avx512bf16":
+        if isa == "cpu-avx512bf16":
             self._words = self._streamed_words = typical.k / 2
             self._in_place = True
             if "AMD" not in model:
                 self._rate /= c.intel_pair_slowdown
-        if gemm.dtypes[0] == "int8":
+        if gemm.multiplied_as == "int8":
             self._streamed_words *= c.int32_slowdown
-            vnni = target.name == "cpu-avx512" and _has_vnni()
+            vnni = isa == "cpu-avx512" and _has_vnni()
             self._words *= 0.25 if vnni else c.int16_share if self._bytes else c.int32_slowdown
+        if rounds:
+            share = c.rounded_vnni if "avx512" in isa and _has_vnni() else c.rounded_pairs
+            self._words = self._streamed_words = typical.k * share
+        self._in_place &= not a and not self._decodes
         # 0 if the operands are all in the cache, and 1 if none are.
         self._cold = 1 - c.cached_bytes / max(typical.all_bytes, c.cached_bytes)
 
@@ -182,13 +211,13 @@ class Costs:
         return [turned, plain] if e.outer.first else [plain, turned]
 
     def _streams(self, shape: _Shape) -> bool:
-        if self._bytes:
+        if self._bytes or (self._decodes and shape.rows > _DECODED_ROWS[self._float_lanes]):
             return False
         if shape.right.inner.first:
             gathers = not shape.left.inner.first and shape.rows > 2 and shape.columns < 256
             return shape.rows * self._lanes <= self._k and not gathers
         whole = shape.right.outer.length == math.inf
-        return whole and shape.rows <= 6 and shape.columns >= 4 * self._lanes
+        return whole and not self._decodes and shape.rows <= 6 and shape.columns >= 4 * self._lanes
 
     def _reading(self, shape: _Shape) -> float:
         c = self._c
@@ -227,12 +256,15 @@ class Costs:
         """Arithmetic overlaps the reading of B, but its operands come from further than L1."""
         c, lanes, right = self._c, self._lanes, shape.right
         results, depth = shape.rows * shape.columns, self._streamed_words / lanes
-        along_columns = right.outer.first and not right.inner.first
+        along_columns = right.outer.first and not right.inner.first and not self._decodes
         if along_columns:
             arithmetic = results * depth * (1 / self._rate + c.stream_along_n)
         else:
             summing = depth * (1 / self._rate + c.stream_along_k)
             arithmetic = results * (summing + c.stream_reduction)
+        if self._decodes:
+            passes = math.ceil(shape.rows / max(lanes // 4, 1))
+            arithmetic += passes * shape.columns * self._k / lanes * self._decoding / self._rate
         if (run := right.outer if along_columns else right.inner).length < math.inf:
             arithmetic += shape.columns * math.ceil(shape.rows / 64) * depth * self._in_lines(run)
         arithmetic += shape.rows * depth * self._in_lines(shape.left.inner)
@@ -257,7 +289,9 @@ class Costs:
         cycles = strips * panels * (step * self._words + c.tile_vector * height * width + c.tile)
 
         loading = 0.0
-        if right.outer.length < math.inf or strips > 4 or not self._in_place:
+        if self._decodes and right.inner.first:
+            cycles += vectors * k * (self._decoding + c.unpack * self._words / k) / self._rate
+        elif right.outer.length < math.inf or strips > 4 or not self._in_place:
             loading += c.pack_b * vectors * self._loading(right, columns, right.outer)
         if left.inner.length < math.inf or not self._in_place:
             copied = left.inner if left.inner.first else left.outer

@@ -1,17 +1,21 @@
 """Parameters and support rules of the CPU tile cores in native/include/ckreg/cpu."""
 
+from dataclasses import replace
 from typing import Literal
 
 from ckreg.contracts._family import Params
 from ckreg.contracts._targets import Target
-from ckreg.cores._capabilities import FLOATS, general
+from ckreg.cores._capabilities import FLOATS, FORMATS, general
 from ckreg.cores._gemm import Gemm
 from ckreg.cores.cpu._complex import Complex
 from ckreg.cores.cpu._cost import Costs
 from ckreg.cores.cpu._direct import Direct
 
 # Both cores have the same loaders and epilogue. By the parameter `dtypes`:
-_CAPABILITIES = {"all": general(*FLOATS, "int8"), "bfloat16": general("bfloat16")}
+_CAPABILITIES = {
+    name: replace(general(*dtypes), a_formats=FORMATS, b_formats=FORMATS)
+    for name, dtypes in {"all": (*FLOATS, "int8"), "bfloat16": ("bfloat16",)}.items()
+}
 
 
 class _Core(Params, frozen=True):

@@ -92,8 +92,13 @@ void store_row(const Layer& layer, const char* sums, char* y, int64_t columns) {
 }
 
 template <class T, class Params>
-inline constexpr Routines kRoutines{kTileCore<T, Params>, activate_row<T>, add_row<T>,
-                                    store_row<T>};
+const TileCore& core_for(const Layer& layer, const Problem& product) {
+  if constexpr (kSame<T, float>) return float_core<Params>(product, layer.activations == Op::int8);
+  return kTileCore<T, Params>;
+}
+
+template <class T, class Params>
+inline constexpr Routines kRoutines{core_for<T, Params>, activate_row<T>, add_row<T>, store_row<T>};
 
 }  // namespace fused_moe::inline CKREG_ISA
 

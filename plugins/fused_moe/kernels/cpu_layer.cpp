@@ -35,7 +35,7 @@ struct Buffers {
   const uint64_t* given;
   int64_t *experts, *choices;  // of each choice, and of each sorted row
   char *gathered, *wide, *hidden, *terms, *sums;
-  uint64_t up[5], down[5];
+  uint64_t up[6], down[6];
 
   char* operator[](Slot slot) const { return reinterpret_cast<char*>(given[slot]); }
 };
@@ -53,6 +53,8 @@ class LayerKernel final : public Kernel {
         down_(down),
         layer_(layer),
         routines_(routines),
+        up_core_(routines.core(layer, up)),
+        down_core_(routines.core(layer, down)),
         experts_(down.group(0).extent(kBatch)),
         hidden_(down.group(0).extent(kN)),
         intermediate_(down.group(0).extent(kK)),
@@ -82,13 +84,13 @@ class LayerKernel final : public Kernel {
     cpu::Stages stages;
     for (const Wave& wave : waves) {
       for_each_row(stages, wave, hidden_, [&](int64_t row) { gather(buffers, wave, row); });
-      stages.add_tiles(up_.at(buffers.up), wave.up.data(), wave.up.size(), routines_.core);
+      stages.add_tiles(up_.at(buffers.up), wave.up.data(), wave.up.size(), up_core_);
       if (layer_.nonlinearity.modified)
         for_each_row(stages, wave, 4 * intermediate_, [&](int64_t row) {
           routines_.activate(layer_, at(buffers.wide, layer_.wide, row),
                              at(buffers.hidden, layer_.hidden, row), intermediate_);
         });
-      stages.add_tiles(down_.at(buffers.down), wave.down.data(), wave.down.size(), routines_.core);
+      stages.add_tiles(down_.at(buffers.down), wave.down.data(), wave.down.size(), down_core_);
       add_terms(stages, buffers, wave, &wave == &waves.front(), &wave == &waves.back());
     }
     stages.run();
@@ -107,8 +109,8 @@ class LayerKernel final : public Kernel {
     buffers.sums = start + ends_[5];
     const auto list = [&](const Problem& problem, char* a, Slot weight, char* e, uint64_t* to) {
       *to++ = uint64_t(a);
-      for (int member = 0; member < problem.members(kB); ++member)
-        *to++ = buffers.given[weight + member];
+      const int members[] = {weight, weight + 1, weight == kUp ? kUpZeros : kDownZeros};
+      for (int i = 0; i < problem.members(kB); ++i) *to++ = buffers.given[members[i]];
       if (problem.header->d_count) *to++ = buffers.given[weight + kUpBias - kUp];
       *to = uint64_t(e);
     };
@@ -218,6 +220,7 @@ class LayerKernel final : public Kernel {
   const Problem up_, down_;
   const Layer& layer_;
   const Routines& routines_;
+  const cpu::TileCore &up_core_, &down_core_;
   const int64_t experts_, hidden_, intermediate_, choices_;
   int64_t wave_rows_, ends_[7];  // of the parts of the workspace
 };

@@ -8,7 +8,7 @@ namespace fused_moe {
 
 // Matrices in the workspace, and the sums, have rows that are padded to whole cache lines.
 struct Routines {
-  const ckreg::cpu::TileCore& core;
+  const ckreg::cpu::TileCore& (*core)(const Layer&, const ckreg::Problem& product);
   // From a row of `wide` to one of `hidden`.
   void (*activate)(const Layer&, const char* from, char* to, int64_t columns);
   // sums += *weight * term

@@ -13,5 +13,6 @@ ckreg::Kernel* make_kernel(const ckreg::Problem& problem) {
   else if constexpr (Params::core == "complex")
     return cpu::complex::make_kernel(problem);
   else
-    return cpu::make_kernel(problem, cpu::whole_groups, problem.header->groups, cpu::run<Params>);
+    return cpu::make_kernel(problem, cpu::whole_groups, problem.header->groups,
+                            cpu::run<Params, false>);
 }

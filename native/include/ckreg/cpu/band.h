@@ -76,6 +76,7 @@ class Band {
 
   Source source_of(const Tile& tile, int64_t panels) const {
     const Matrix left = tile.member(tile.left);
+    if (tile.left.is_blocked()) return Source::lines;
     if (kSame<T, Wrapping> && per_word_ > 1)
       return is_contiguous(left.columns) ? Source::lines : Source::panel;
     if (left.type == kWordType<T> && tile.left.members == 1 && left.columns.rank == 1) {

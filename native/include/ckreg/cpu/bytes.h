@@ -36,6 +36,19 @@ CKREG_INLINE V multiply_integers(V left, V right, V sums) {
 #endif
 }
 
+// Two sums of 16 bits in each lane. The right bytes have no sign, and are too small to saturate
+// them.
+template <class V>
+CKREG_INLINE V multiply_byte_pairs([[maybe_unused]] V left, [[maybe_unused]] V right) {
+#if CKREG_VECTOR_BYTES == 64
+  return bits_as<V>(_mm512_maddubs_epi16(bits_as<__m512i>(right), bits_as<__m512i>(left)));
+#elif CKREG_VECTOR_BYTES == 32
+  return bits_as<V>(_mm256_maddubs_epi16(bits_as<__m256i>(right), bits_as<__m256i>(left)));
+#else
+  static_assert(sizeof(V) == 0, "no such instruction");
+#endif
+}
+
 // A vector of words from `count` neighbours, and then zeros.
 template <int kCount>
 CKREG_INLINE Vec<Wrapping> load_bytes(const int8_t* from, int count) {

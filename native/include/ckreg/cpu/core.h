@@ -8,6 +8,7 @@
 #pragma once
 
 #include "ckreg/cpu/packed.h"
+#include "ckreg/cpu/quantized_core.h"
 #include "ckreg/cpu/stream.h"
 
 namespace ckreg::cpu::inline CKREG_ISA {
@@ -91,16 +92,51 @@ const TileCore& integer_core([[maybe_unused]] const Problem& problem) {
   return kTileCore<Wrapping, Params>;
 }
 
+template <class Params, bool kRounds>
+void compute_quantized_tile(const Tile& tile, const Scratch& scratch) {
+  if constexpr (kRounds) {
+    const auto method = tile.method == Method::packed ? integer_method_for<RoundedPanels>
+                                                      : integer_method_for<QuantizedStream>;
+    compute_quantized(tile, method(tile), scratch);
+  } else if (tile.method == Method::dot_products &&
+             is_contiguous(tile.member(tile.right).columns)) {
+    constexpr Word kWord = kPaired ? Word::pair : Word::single;
+    compute_quantized(tile, method_for<QuantizedStream, kWord>(tile), scratch);
+  } else {
+    compute_tile<float, Params, kPerWord>(tile, scratch);
+  }
+}
+
+template <class Params, bool kRounds>
+inline constexpr TileCore kQuantizedCore = [] {
+  TileCore core = kTileCore<float, Params>;
+  if constexpr (kDecodedRows > 0) core.compute = compute_quantized_tile<Params, kRounds>;
+  core.rounds = kRounds;
+  core.stream_rows = lesser(core.stream_rows, kDecodedRows);
+  return core;
+}();
+
+// For sums in float32. With `may_be_int8`, A is int8 already or may be rounded to it.
 template <class Params>
+const TileCore& float_core(const Problem& problem, bool may_be_int8) {
+  if (may_be_int8 && may_round(problem)) return kQuantizedCore<Params, true>;
+  return is_blocked(problem, kB) ? kQuantizedCore<Params, false> : kTileCore<float, Params>;
+}
+
+// A family that has no quantized operands compiles sooner without their own kernels.
+template <class Params, bool kQuantized = true>
 void run(const Problem& problem, const Slice* slices, int64_t count) {
   static_assert(Params::dtypes == (kPaired ? "bfloat16" : "all"));
+  const DType type = problem.multiplied_as();
   if constexpr (!kPaired) {
-    if (problem.dtype(0) == DType::f64)
-      return run_tiles(problem, slices, count, kTileCore<double, Params>);
-    if (problem.dtype(0) == DType::i8)
-      return run_tiles(problem, slices, count, integer_core<Params>(problem));
+    if (type == DType::f64) return run_tiles(problem, slices, count, kTileCore<double, Params>);
+    if (type == DType::i8) return run_tiles(problem, slices, count, integer_core<Params>(problem));
   }
-  if (is_half(problem.dtype(0)) || problem.dtype(0) == DType::f32)
+  if (!is_half(type) && type != DType::f32) return;
+  if constexpr (kQuantized)
+    run_tiles(problem, slices, count,
+              float_core<Params>(problem, problem.format(kA).op == Op::int8));
+  else
     run_tiles(problem, slices, count, kTileCore<float, Params>);
 }
 

@@ -33,6 +33,7 @@ void apply_step(const Step& step, Block<T> x, const T* d = nullptr, int64_t d_pi
     case Op::add:
       return each([=](Vec<T> v, int64_t at) { return v + load(d + at); });
     case Op::multiply:
+    case Op::int8:
       return each([=](Vec<T> v, int64_t at) { return v * load(d + at); });
     case Op::bilinear:
       return each(
@@ -52,12 +53,11 @@ void apply_step(const Step& step, Block<T> x, const T* d = nullptr, int64_t d_pi
       return smooth.template operator()<Op::gelu>();
     case Op::fast_gelu:
       return smooth.template operator()<Op::fast_gelu>();
-    case Op::int8:
     case Op::fp8:
     case Op::mxfp4:
     case Op::int4:
     case Op::zeros:
-      break;  // a format is a loader's business
+      break;  // a format with blocks is a loader's business
   }
 }
 

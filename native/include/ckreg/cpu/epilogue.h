@@ -68,11 +68,6 @@ void apply_steps(const Tile& tile, const Strip<T>& strip, const Scratch& scratch
   }
 }
 
-template <int kOdd>
-constexpr int every_other(int lane) {
-  return 2 * lane + kOdd;
-}
-
 // Gathers the even columns at the start of each row, and moves the odd ones to `odd`.
 template <class T>
 void deinterleave(Block<T> x, T* odd) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ckreg/cpu/elementwise.h"
+#include "ckreg/cpu/formats.h"
 #include "ckreg/cpu/lines.h"
 #include "ckreg/cpu/shuffle.h"
 
@@ -200,10 +201,28 @@ void pack_panels(const Tile& tile, const Operand& operand, Range range, Range de
   }
 }
 
+// As words, for an operand in blocks.
+inline void dequantize_panels(const Quantized& operand, Range range, Range depth,
+                              const Panels& panels, float* to) {
+  for (int64_t first = range.begin; first < range.end;
+       first += panels.width, to += panels.panel_stride) {
+    for (int64_t i = 0; i < lesser(panels.width, range.end - first); i += kLanes<float>) {
+      int64_t rows[kLanes<float>];
+      list_rows(range, first + i, rows);
+      with_float_code(operand.code, [&]<Code kCode>() {
+        dequantize_columns<kCode>(operand, rows, depth, to + i, panels.pitch);
+      });
+    }
+  }
+}
+
 // Vectors run along K. The last is padded with zeros.
 template <class T>
 void pack_lines(const Tile& tile, const Operand& operand, Range range, Range depth, T* to,
                 int64_t pitch, const Scratch& scratch) {
+  if constexpr (kSame<T, float>)
+    if (operand.is_blocked())
+      return dequantize_lines({tile, operand, tile.batch}, range, depth, to, pitch);
   T* member = static_cast<T*>(scratch.member);
   for (int i = 0; i < operand.members; ++i) {
     const Matrix matrix = tile.member(operand, i);

@@ -47,7 +47,7 @@ class PackedTile {
       for (; prefetching_ && lead < lookahead; ++lead) {
         requested = requested.next();
         if (const Tile* tile = requested.tile; tile && !tile->shares_right)
-          for_right_.add_operand(requested.matrix(tile->right), tile->columns, requested.depth);
+          requested.add_to(for_right_, tile->right, tile->columns);
       }
       tile_.batch = stage.batch;
       multiply(stage);
@@ -73,6 +73,10 @@ class PackedTile {
     bool finishes() const { return depth.end == tile->depth.end; }
     Matrix matrix(const Operand& operand) const {
       return tile->matrix(operand.first, operand.axis, kK, batch);
+    }
+    void add_to(RequestQueue& queue, const Operand& operand, Range rows) const {
+      if (!operand.is_blocked()) return queue.add_operand(matrix(operand), rows, depth);
+      queue.add_quantized({*tile, operand, batch}, rows, depth);
     }
     Matrix e() const {
       return tile->matrix(tile->problem->e(), tile->left.axis, tile->right.axis, batch);
@@ -177,6 +181,13 @@ class PackedTile {
                               : Panels::separate(width_, kPaired ? stage.depth.size() : words);
     right_ = static_cast<T*>(scratch_.packed);
     if (tile_.shares_right) return panels;
+    if constexpr (kSame<T, float>) {
+      if (tile_.right.is_blocked()) {
+        dequantize_panels({tile_, tile_.right, stage.batch}, tile_.columns, stage.depth, panels,
+                          right_);
+        return panels;
+      }
+    }
     if (!with_bytes<T>(kernels_.per_word, [&]<int kCount>() {
           pack_byte_panels<kCount>(stage.matrix(tile_.right), tile_.columns, stage.depth, panels,
                                    kCount == 4 ? kUnsigned : 0, right_, scratch_);
@@ -225,7 +236,7 @@ class PackedTile {
     if (const Tile* tile = ahead.tile) {
       const Range rows =
           next.size() ? next : tile->rows.from(tile->rows.begin, band_rows_ + kernels_.rows - 1);
-      for_band_.add_operand(ahead.matrix(tile->left), rows, ahead.depth);
+      ahead.add_to(for_band_, tile->left, rows);
       if (ahead.finishes() && !tile->split_sums && !tile->across_batches)
         for_band_.add(ahead.e(), rows, tile->e_columns());
       if (!ahead.starts() && tile_.rows.size() > kLastRows)

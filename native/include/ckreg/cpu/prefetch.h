@@ -2,7 +2,7 @@
 // its multiplications, since a burst of requests would stall it.
 #pragma once
 
-#include "ckreg/cpu/lines.h"
+#include "ckreg/cpu/formats.h"
 
 namespace ckreg::cpu::inline CKREG_ISA {
 
@@ -80,6 +80,13 @@ class RequestQueue {
   void add_operand(const Matrix& matrix, Range rows, Range depth) {
     const int64_t bytes = lesser(depth.size(), matrix.columns.extent[0]) * size_of(matrix.type);
     if (matrix.columns.stride[0] != 1 || !hardware_follows(2 * bytes)) add(matrix, rows, depth);
+  }
+
+  void add_quantized(const Quantized& operand, Range rows, Range depth) {
+    const Range block_rows = Quantized::shifted(rows, operand.row_shift);
+    if (operand.scales.base) add(operand.scales, block_rows, operand.blocks(depth));
+    if (operand.zeros.base) add(operand.zeros, block_rows, operand.blocks(depth));
+    add(operand.values, rows, operand.bytes(depth));
   }
 
   // A matrix with no run of neighbours is left out, since listing it would take too long.

@@ -14,6 +14,27 @@ CKREG_INLINE V shuffle(V a, V b) {
     return shuffle<kPick, V, kIndex..., sizeof...(kIndex)>(a, b);
 }
 
+template <int kOdd>
+constexpr int every_other(int lane) {
+  return 2 * lane + kOdd;
+}
+
+// Vector j then has every kCount-th element, from the jth on.
+template <class T, int kCount>
+CKREG_INLINE void unshuffle(Vec<T>* v) {
+  CKREG_UNROLL
+  for (int round = 1; round < kCount; round *= 2) {
+    Vec<T> sorted[kCount];
+    CKREG_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) {
+      sorted[i] = shuffle<every_other<0>>(v[2 * i], v[2 * i + 1]);
+      sorted[kCount / 2 + i] = shuffle<every_other<1>>(v[2 * i], v[2 * i + 1]);
+    }
+    CKREG_UNROLL
+    for (int i = 0; i < kCount; ++i) v[i] = sorted[i];
+  }
+}
+
 // Shuffles within 16 bytes are the cheapest, so the patterns below are built around such cells.
 template <class T>
 inline constexpr int kCell = 16 / sizeof(T);

@@ -13,8 +13,13 @@ inline constexpr int64_t kMaxPackedColumns = 2304;  // for which the sums of a b
 inline constexpr int64_t kMaxPackedDepth = 1024;    // elements, or words of int8
 inline constexpr int64_t kMaxBlockBytes = 1 << 20;  // of packed operands, and of sums
 inline constexpr int64_t kMaxRequests = 1 << 12;    // in one list
+inline constexpr int64_t kMaxRoundedRows = 192, kMaxRoundedDepth = 2048;  // of packed int8 rows
+inline constexpr int64_t kMaxQuantizedColumns = 512, kMaxQuantizedDepth = 16384;  // or streamed
 inline constexpr int kMaxStripRows = 8;
 inline constexpr int kBandRows = 48;  // a multiple of every strip's height and vector's width
+
+// With a quantized operand, K tiles and splits start at multiples of this.
+inline constexpr int64_t kFormatDepth = 128;
 
 // Fewer neighbours than this are moved one by one, which then beats transposing a square.
 inline constexpr int kShortestRun = 3;
@@ -85,10 +90,15 @@ struct MergedGroup : Group {
   }
 };
 
+// Whether an operand has scales that change along K. Those of int8 do not.
+CKREG_INLINE bool is_blocked(const Problem& problem, Side side) {
+  return problem.format(side) && problem.format(side).op != Op::int8;
+}
+
 // The members that are combined while an operand is loaded. Later ones only multiply it and are
 // constant along K, so they multiply the sums instead.
 CKREG_INLINE int loaded_members(const Problem& problem, const Group& group, Side side) {
-  int count = problem.members(side);
+  int count = problem.format(side).op == Op::int8 ? 1 : problem.members(side);
   while (count > 1 && problem.combine(side)[count - 2].op == Op::multiply &&
          group.modes(problem.operand(side) + count - 1, kK).broadcast())
     --count;
@@ -105,6 +115,8 @@ struct Operand {
   int first, members;  // the tensors that are loaded
   const Step* steps;
   Axis axis;
+
+  CKREG_INLINE bool is_blocked() const { return members > 1 && is_format(steps->op); }
 };
 
 enum class Method {
@@ -127,7 +139,7 @@ struct Tile {
   void* split_sums;  // if not null, the sums go here, `pitch()` apart, and E is not written
   bool across_batches = false;   // E is written after the last batch, in vectors along them
   bool keeps_right = false;      // the thread's next tile may use this one's packed right operand
-  const Tile* next = nullptr;    // the thread's next tile, if that is known and both are packed
+  const Tile* next = nullptr;    // the thread's next tile, if that is known and has the same method
   bool follows_another = false;  // this was the `next` of the last one
   bool shares_right = false;     // the thread's last tile left this one's right operand packed
 
@@ -175,6 +187,7 @@ struct TileCore {
   int packing_bytes;              // of room, for each element that is packed
   int strip_rows, panel_columns;  // the register tile; zero if the instance only streams
   int stream_rows;                // slices with more rows than this are packed
+  bool rounds;                    // A is multiplied as int8, in blocks
   void (*compute)(const Tile&, const Scratch&);
   // Adds the splits' sums, which are `stride` elements apart, and writes E.
   void (*reduce)(const Tile&, int64_t splits, int64_t stride, const Scratch&);

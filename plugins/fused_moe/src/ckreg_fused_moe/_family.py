@@ -46,7 +46,9 @@ class FusedMoe(ChainFamily):
             Chain.code(f"dequantize_{argument.activations}" if argument.activations else "add"),
         )
         slots = tuple(0 if t is None else tensors.index(t) for t in given)
-        return Chain((first, _product(tensors, hidden, down, terms)), slots, words)
+        products = first, _product(tensors, hidden, down, terms)
+        may_round = argument.activations == "int8"
+        return Chain(tuple(replace(each, may_round=may_round) for each in products), slots, words)
 
     # On the TMA core the layer has loaders and an epilogue of its own, and so its own rules.
 
