@@ -73,32 +73,14 @@ def test_a_pickled_model_still_quantizes_what_it_loads():
     assert_same(model, quantize_experts(original).state_dict())
 
 
-@both_layouts
-@pytest.mark.parametrize("part", ["", "model", "model.layers.1.mlp.experts"])
-def test_save_pretrained_is_refused_before_it_writes(name, part, tmp_path):
-    model, tokens = small_model(name, "cpu")
-    logits, floats = model(tokens).logits, copy.deepcopy(model.state_dict())
-    model.save_pretrained(tmp_path, max_shard_size="40KB")
-    files = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in tmp_path.iterdir()}
-    quantize_experts(model.get_submodule(part))
-    for folder, state in (tmp_path, None), (tmp_path / "new", model.state_dict()):
-        with pytest.raises(ckreg.ArgumentError, match="int8 codes of model"):
-            model.save_pretrained(folder, state_dict=state)
-    assert files == {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in tmp_path.iterdir()}
-
-    model.save_pretrained(tmp_path / "floats", state_dict=floats)
-    assert_close(type(model).from_pretrained(tmp_path / "floats")(tokens).logits, logits)
-
-
 def test_codes_without_their_meaning_are_refused():
     module, inputs = quantize_experts(experts_module("cpu")), choices("cpu")
     cast, bare, shifted = (copy.deepcopy(module) for _ in range(3))
-    cast.type(torch.float64)
+    cast.gate_up_proj.data = cast.gate_up_proj.double()
     del bare.down_proj_scale
     torch.nn.utils.parametrize.register_parametrization(shifted, "down_proj", torch.nn.ReLU())
     for call, message in [
         (lambda: cast(*inputs), "has the scales of int8 weights, but is torch.float64"),
-        (lambda: quantize_experts(cast), "has scales already"),
         (lambda: bare(*inputs), "has no buffer down_proj_scale"),
         (lambda: shifted(*inputs), "a parametrization cannot change"),
     ]:
@@ -124,18 +106,6 @@ def test_lora_applies_and_trains_on_float_experts(name):
         results.append((output.logits, torch.autograd.grad(output.loss, trained)))
     assert relative_error(output.logits, plain) > 0.1
     assert_close(*results, rtol=1e-4, atol=1e-5)
-
-
-def test_lora_on_int8_experts_is_refused_in_either_order():
-    with pytest.raises(ckreg.ArgumentError, match="adapter cannot change gate_up_proj"):
-        adapt(scrambled("qwen3_moe"))
-    model, tokens = small_model("qwen3_moe", "cpu")
-    adapted = adapt(model)
-    logits = adapted(tokens).logits
-    with pytest.raises(ckreg.ArgumentError, match="has an adapter"):
-        quantize_experts(adapted)
-    assert_close(adapted(tokens).logits, logits, rtol=0, atol=0)
-    assert median_error(quantize_experts(adapted.merge_and_unload())(tokens).logits, logits) < 0.03
 
 
 def test_lora_beside_int8_experts_is_saved(tmp_path):

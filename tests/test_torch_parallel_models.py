@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import state_dict as states  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from ckreg.torch import ExpertParallel, quantize_experts  # noqa: E402
+from ckreg.torch import ExpertParallel, dequantize_experts, quantize_experts  # noqa: E402
 
 
 def shard(model, group=None):
@@ -71,27 +71,28 @@ def ddp_trains_with_recomputation(device, folder):
         assert_same_gradients(single, sharded)
 
 
-def int8_experts_are_sharded_before_or_after(device, folder):
+def quantized_experts_are_sharded_before_or_after(device, folder):
     floats, tokens = small_model("gpt_oss", device)
-    single = quantize_experts(copy.deepcopy(floats))
-    for sharded in shard(single), quantize_experts(shard(floats)):
-        assert_same(sharded, single)
-        assert median_error(sharded(tokens).logits, single(tokens).logits) < 2**-7
-        for state in floats.state_dict(), shard(floats).state_dict(), single.state_dict():
-            for x in sharded.state_dict().values():
-                x.zero_()
-            sharded.load_state_dict(state)
-            assert_same(DistributedDataParallel(sharded).module, single)
-        with pytest.raises(ckreg.ArgumentError, match="int8 codes"):
-            sharded.save_pretrained(folder)
-        assert not folder.exists()
-        options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        with pytest.raises(ckreg.ArgumentError, match="would be cut to int8"):
-            states.set_model_state_dict(sharded, floats.state_dict(), options=options)
-        states.set_model_state_dict(sharded, single.state_dict(), options=options)
-        local = sharded.model.layers[0].mlp.experts.local
-        local.load_state_dict(shard(floats).model.layers[0].mlp.experts.local.state_dict())
-        assert_close(states.get_model_state_dict(sharded, options=WHOLE), single.state_dict())
+    for options in {}, {"format": "int4", "zeros": True}:
+        single = quantize_experts(copy.deepcopy(floats), **options)
+        for sharded in shard(single), quantize_experts(shard(floats), **options):
+            assert_same(sharded.double().float(), single)
+            assert median_error(sharded(tokens).logits, single(tokens).logits) < 2**-7
+            for state in floats.state_dict(), shard(floats).state_dict(), single.state_dict():
+                for x in sharded.state_dict().values():
+                    x.zero_()
+                sharded.load_state_dict(state)
+                assert_same(DistributedDataParallel(sharded).module, single)
+            whole = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+            with pytest.raises(ckreg.ArgumentError, match="would be cut to codes"):
+                states.set_model_state_dict(sharded, floats.state_dict(), options=whole)
+            states.set_model_state_dict(sharded, single.state_dict(), options=whole)
+            local = sharded.model.layers[0].mlp.experts.local
+            local.load_state_dict(shard(floats).model.layers[0].mlp.experts.local.state_dict())
+            assert_close(states.get_model_state_dict(sharded, options=WHOLE), single.state_dict())
+        sharded.save_pretrained(folder / "quantized")
+        assert_same(type(single).from_pretrained(folder / "quantized").to(device), single)
+        assert_same(dequantize_experts(sharded), dequantize_experts(single))
 
 
 def local_runs_its_own_experts(device, folder):
@@ -115,7 +116,7 @@ CHECKS = [
     save_pretrained_writes_the_whole_model,
     one_rank_saves_only_what_was_gathered,
     ddp_trains_with_recomputation,
-    int8_experts_are_sharded_before_or_after,
+    quantized_experts_are_sharded_before_or_after,
     local_runs_its_own_experts,
 ]
 

@@ -111,7 +111,7 @@ def _gradients(inputs: Inputs, wanted: Sequence[Any], grad: Tensor) -> Sequence[
         grad, d_grads = _steps.epilogue_gradients(epilogue, product, ds, ds_wanted, grad)
         d_grads = list(map(_steps.summed_like, d_grads, ds))
     else:
-        rows = _Rows(offsets, grad)
+        rows = Rows(offsets, grad)
         spread = ds if _steps.is_affine(epilogue) else list(map(rows.spread, ds))
         grad, d_grads = _steps.epilogue_gradients(epilogue, product, spread, ds_wanted, grad)
         d_grads = list(map(rows.gathered, d_grads, ds))
@@ -152,7 +152,7 @@ def _tangent(inputs: Inputs, tangents: Sequence[Any]) -> Tensor:
     terms += [product(exact, b=members) for members in _steps.member_tangents(b_op, b, db)]
     if b[0].ndim == 2 or not ds:
         return _steps.epilogue_tangent(epilogue, product, terms, ds, d_tangents, (shape, dtype))
-    rows = _Rows(offsets, a[0])
+    rows = Rows(offsets, a[0])
     ds, d_tangents = ([d if d is None else rows.spread(d) for d in own] for own in (ds, d_tangents))
     tangent = _steps.epilogue_tangent(epilogue, product, terms, ds, d_tangents, (shape, dtype))
     return rows.masked(tangent)
@@ -189,7 +189,7 @@ def _axes(
     return [*[(m, k)] * len(a), *[(k, n)] * len(b), (), *[(m, n)] * len(ds)], (m, n)
 
 
-class _Rows:
+class Rows:
     """Relates the Ds to the rows of the result, without reading the offsets on the host."""
 
     def __init__(self, offsets: Tensor, like: Tensor) -> None:

@@ -1,6 +1,7 @@
 """A module's experts in one call of `ckreg.expert_layer`, where nothing needs their parts."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +17,17 @@ from ckreg.torch import _gates
 from ckreg.torch._operator import LIBRARY, autocast, cast, is_traced, needs_gradient
 from ckreg.torch._routing import is_transformed
 from ckreg.torch._steps import read_step, step_text
+from ckreg.torch._weights import Holder, Weight
 
 
 class Projection(NamedTuple):
-    weight: Tensor
-    scale: Tensor | None  # of int8 weights
+    weight: Weight
     bias: Tensor | None
+    adapters: Sequence[tuple[Tensor, Tensor, float]]  # [E,K,r], [E,r,N] and their scaling
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.weight.tensors if self.bias is None else [*self.weight.tensors, self.bias]
 
 
 def run(
@@ -36,7 +42,9 @@ def run(
     """None if the parts must run."""
     if not (x.is_cpu or x.is_cuda) or getattr(module, "has_post_expert_norm", False):
         return None
-    tensors = [t for t in (x, ids, weights, *up, *down) if t is not None]
+    if up.adapters or down.adapters or up.weight.format != down.weight.format:
+        return None
+    tensors = [x, ids, weights, *up.tensors, *down.tensors]
     if needs_gradient(tensors) or not (weights.is_floating_point() and dtype.is_floating_point):
         return None
     # The op has no derivative. torch.compile guards on the need for one, and an export cannot.
@@ -46,72 +54,88 @@ def run(
             return None
     elif is_traced(tensors):
         return None
-    if not _has_kernel(x.dtype, x.device):
+    if not _has_kernel(x.dtype, x.device, up.weight.format):
         return None
-    turned = getattr(module, "is_transposed", False)
-    if down.weight.shape[2 if turned else 1] != x.shape[1]:
+    if down.weight.shape[1] != x.shape[1]:
         return None
     if not (activation := _gates.usual(module) or (() if compiles else _gates.own(module))):
         return None
-    first, second = (autocast(p.weight if turned else p.weight.mT) for p in (up, down))
+    first, second = (
+        w if w.format else Weight(autocast(w.values), turned=w.turned)
+        for w in (up.weight, down.weight)
+    )
     ids = ids if ids.dtype == torch.int32 else cast(ids, torch.int64)
-    operands = x, first, up.scale, up.bias, second, down.scale, down.bias, ids, weights
+    rounding = module._activations if isinstance(module, Holder) else None
     if compiles or profiler._is_profiler_enabled:
-        return _OP(*operands, step_text(activation), dtype)
-    return _launch(*operands, activation, dtype)
+        rest = up.bias, down.bias, ids, weights, step_text(activation), rounding, dtype
+        return _OP(x, *first, *second, *rest)
+    return _launch(x, first, second, up.bias, down.bias, ids, weights, activation, rounding, dtype)
 
 
-def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
+def _has_kernel(dtype: torch.dtype, device: torch.device, format: str) -> bool:
     """A catalog, or a choice of plugins, may leave only the parts' kernels."""
     factory = ckreg.default_factory()
-    return _is_listed(factory, factory.registry.instances, dtype, device)
+    return _is_listed(factory, factory.registry.instances, dtype, device, format)
 
 
 # As torch.compiler.assume_constant_result does, without importing the compiler.
 _has_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-@functools.lru_cache(maxsize=8)
-def _is_listed(factory: ckreg.Factory, _installed: object, dtype: torch.dtype, device: torch.device) -> bool:
+@functools.lru_cache(maxsize=32)
+def _is_listed(
+    factory: ckreg.Factory,
+    _installed: object,
+    dtype: torch.dtype,
+    device: torch.device,
+    format: str,
+) -> bool:
     """Whether a kernel takes every layer of this dtype, by one with odd sizes and all features."""
     if (name := str(dtype).removeprefix("torch.")) not in FLOATS:
         return False
-    types = Dtypes(name, "int8" if name in HALVES else None)
     sizes: dict[str, Any] = {"tokens": 3, "hidden": 3, "intermediate": 3, "experts": 3, "top_k": 3}
-    hardest = ExpertLayerProblem(dtype=types, activation=["relu", "square"], **sizes)
+    if format in ("", "int8"):
+        sizes |= {"dtype": Dtypes(name, "int8" if name in HALVES else None)}
+    else:
+        sizes |= {"dtype": name, "format": format, "hidden": 6, "intermediate": 6}
+    hardest = ExpertLayerProblem(activation=["relu", "square"], **sizes)
     found = factory.resolve(hardest.describe(str(device)))
     # On AMD no instance is known to be faster than the parts.
     return any(e.plugin != "vendor" and not e.target.name.startswith("gfx") for e in found)
 
 
-def _launch(*inputs: Any) -> Tensor:
-    x, up, up_scale, up_bias, down, down_scale, down_bias, ids, weights, activation, dtype = inputs
+def _launch(x: Tensor, up: Weight, down: Weight, *others: Any) -> Tensor:
+    up_bias, down_bias, ids, weights, activation, activations, dtype = others
     return ckreg.expert_layer(
         x,
-        up if up_scale is None else (up, up_scale),
-        down if down_scale is None else (down, down_scale),
+        up.operand(),
+        down.operand(),
         ids,
         weights,
         activation=activation,
+        activations=activations,
         up_bias=up_bias,
         down_bias=down_bias,
         out_dtype=dtype,
     )
 
 
-def _kernel(*inputs: Any) -> Tensor:
+def _kernel(x: Tensor, *inputs: Any) -> Tensor:
+    up, down, (*tensors, activation, activations, dtype) = inputs[:5], inputs[5:10], inputs[10:]
     with torch.no_grad():
-        return _launch(*inputs[:-2], read_step(inputs[-2]), inputs[-1])
+        options = read_step(activation), activations, dtype
+        return _launch(x, Weight(*up), Weight(*down), *tensors, *options)
 
 
-def _flops(*inputs: Any, out_val: Tensor) -> int:
-    up, down, ids = inputs[1], inputs[4], inputs[7]
-    return 2 * ids.numel() * up.shape[1] * (up.shape[2] + down.shape[1])
+def _flops(_: Tensor, *inputs: Any, out_val: Tensor) -> int:
+    (_, n, k), down, ids = Weight(*inputs[:5]).shape, Weight(*inputs[5:10]), inputs[12]
+    return 2 * ids.numel() * k * (n + down.shape[2])
 
 
+_WEIGHT = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_zeros, str {0}_format, bool {0}_turned"
 LIBRARY.define(
-    "expert_layer(Tensor x, Tensor up, Tensor? up_scale, Tensor? up_bias, Tensor down, "
-    "Tensor? down_scale, Tensor? down_bias, Tensor ids, Tensor weights, str activation, "
+    f"expert_layer(Tensor x, {_WEIGHT.format('up')}, {_WEIGHT.format('down')}, Tensor? up_bias, "
+    "Tensor? down_bias, Tensor ids, Tensor weights, str activation, str? activations, "
     "ScalarType dtype) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )

@@ -58,6 +58,11 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def in_16_bits(x: Tensor) -> Tensor:
+    """As quantized weights take it."""
+    return x if x.dtype == torch.float16 else cast(x, torch.bfloat16)
+
+
 def any_complex(tensors: Iterable[Tensor]) -> bool:
     """Autocast leaves those alone, and so must leave the real operands that go with them."""
     return any([tensor.is_complex() for tensor in tensors])  # noqa: C419 (it is quicker)

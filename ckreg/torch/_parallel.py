@@ -17,12 +17,13 @@ from torch.nn.utils import parametrize
 
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg._forks import import_late
-from ckreg.torch import _adapters, _experts, _saving
+from ckreg.torch import _adapters, _classes, _experts, _saving
 from ckreg.torch._operator import needs_gradient
 from ckreg.torch._routing import combine, route, spread
+from ckreg.torch._weights import Holder
 
 
-class ExpertParallel(Module):
+class ExpertParallel(Holder):
     """Stands in for a module of experts, whose weights it holds under the same names as DTensors.
     Each rank passes its own tokens, with the ids of any experts, and all call it, and backward,
     together."""
@@ -44,10 +45,6 @@ class ExpertParallel(Module):
         self.share = self._shares[rank]
         self._gradient_divisor = 1
 
-        names = itertools.product(_experts.projections(experts), ["", "_bias", "_scale"])
-        self._sharded_names = [
-            n for n in map("".join, names) if getattr(experts, n, None) is not None
-        ]
         for name in self._sharded_names:
             whole = getattr(experts, name)
             sharded = self._from_part(whole.detach()[self.share].clone())
@@ -71,7 +68,12 @@ class ExpertParallel(Module):
             self.__dict__[name] = dict(getattr(experts, name))
         self._non_persistent_buffers_set = set(experts._non_persistent_buffers_set)
         _bind_load_hooks(self)
-        self._experts_class: type[Module] = type(experts)
+        self._experts_class = _classes.original(type(experts))
+
+    @property
+    def _sharded_names(self) -> list[str]:
+        names = itertools.product(_experts.projections(self), ["", "_bias", "_scale", "_zeros"])
+        return [n for n in map("".join, names) if getattr(self, n, None) is not None]
 
     @property
     def local(self) -> Module:
@@ -82,12 +84,12 @@ class ExpertParallel(Module):
         return view
 
     def _view(self, part: Callable[[Tensor], Tensor]) -> Module:
-        view = object.__new__(self._experts_class)
+        kind, sharded = self._experts_class, self._sharded_names
+        view = object.__new__(_classes.extended(kind, Holder) if self._formats else kind)
         vars(view).update(self.__getstate__(), num_experts=self.share.stop - self.share.start)
-        for kind in "_parameters", "_buffers":
-            vars(view)[kind] = {
-                name: part(x) if name in self._sharded_names else x
-                for name, x in getattr(self, kind).items()
+        for store in "_parameters", "_buffers":
+            vars(view)[store] = {
+                name: part(x) if name in sharded else x for name, x in getattr(self, store).items()
             }
         return view
 
@@ -141,13 +143,13 @@ class ExpertParallel(Module):
             y = torch.nn.functional.pad(y, (0, 0, 0, unsent))
         return combine(y, top_k_weights, routing, hidden_states.dtype)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Module:
+    def _apply_to_each(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> Module:
         """A DTensor's mesh names a kind of device, so a move needs a new one."""
 
         def convert(x: Tensor) -> Tensor:
             return self._from_part(fn(self._part(x))) if _saving.is_sharded(x) else fn(x)
 
-        return super()._apply(convert, recurse)
+        return super()._apply_to_each(convert, recurse)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
@@ -160,7 +162,7 @@ class ExpertParallel(Module):
         self._migrate(state, prefix)
         for name in self._sharded_names:
             given, own = state.get(prefix + name), getattr(self, name)
-            if not isinstance(given, Tensor) or given.shape != own.shape:
+            if not isinstance(given, Tensor) or given.shape[:1] != own.shape[:1]:
                 continue  # torch reports it
             if _saving.is_sharded(given) and _cut(given) != _cut(own):
                 raise ArgumentError(

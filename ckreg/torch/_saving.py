@@ -1,12 +1,13 @@
-"""Makes transformers' save_pretrained gather sharded experts, and refuse int8 ones.
+"""Makes transformers' save_pretrained gather sharded experts, and describe quantized weights.
 
 It offers no hook, and has replaced files by the time that it asks a module for its weights. So the
-method itself is wrapped. A model without such experts passes straight through."""
+method itself is wrapped. Any other model passes straight through."""
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from torch import Tensor, distributed
 
 from ckreg._errors import ArgumentError
 from ckreg._forks import import_late
-from ckreg.torch import _experts
+from ckreg.torch import _experts, _weights
+
+VERSION = 1  # of what `describe` writes, and of the tensors that go with it
 
 
 def is_sharded(x: Any) -> bool:
@@ -32,26 +35,60 @@ def guard_save_pretrained() -> None:
         if getattr(self, "_hf_peft_config_loaded", False):  # which saves only the adapter
             return save(self, *args, **kwargs)
         call = inspect.signature(save).bind(self, *args, **kwargs)
-        _refuse_int8(self, call.arguments.get("state_dict"))
         groups = [m.group for m in self.modules() if _experts.is_parallel(m)]
-        if not groups:
-            return save(self, *args, **kwargs)
-        return _save_gathered(self, save, call, list(dict.fromkeys(groups)))
+        with _described(self, call):
+            if not groups:
+                return save(*call.args, **call.kwargs)
+            return _save_gathered(self, save, call, list(dict.fromkeys(groups)))
 
     base.save_pretrained = save_pretrained
 
 
-def _refuse_int8(model: Any, state: dict[str, Tensor] | None) -> None:
-    for path, module in model.named_modules():
-        for name in _experts.projections(module):
-            if not _experts.is_quantized(module, name):
+def describe(model: Any, state: dict[str, Tensor] | None) -> list[dict[str, Any]]:
+    """The quantized weights that are to be saved, in groups that are stored alike."""
+    groups: dict[tuple[Any, ...], list[str]] = {}
+    for path, module, name in _weights.each(model):
+        weight = _weights.read(module, name)
+        if state is not None:
+            values = state.get(path + module._suffix)
+            if values is None or values.is_floating_point():
                 continue
-            saved = getattr(module, name, None) if state is None else state.get(f"{path}.{name}")
-            if getattr(saved, "dtype", None) == torch.int8:
-                raise ArgumentError(
-                    f"from_pretrained would take the int8 codes of {path}.{name} for weights; "
-                    "save the original model, or this one's state_dict() with torch.save"
-                )
+        with torch.no_grad():
+            q = weight.map(module._part).quantized()
+        block = None if q.format == "int8" else q.block
+        scales = str(q.scales.dtype).removeprefix("torch.")
+        facts = q.format, block, scales, q.zeros is not None, module._activations
+        groups.setdefault(facts, []).append(path)
+    fields = "format", "block", "scales", "zeros", "activations"
+    return [dict(zip(fields, facts, strict=True), weights=paths) for facts, paths in groups.items()]
+
+
+@contextlib.contextmanager
+def _described(model: Any, call: inspect.BoundArguments) -> Iterator[None]:
+    """Only what is saved has the description, so a configuration never outlives its truth."""
+    if not (groups := describe(model, call.arguments.get("state_dict"))):
+        yield
+        return
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise ArgumentError(
+            "a checkpoint cannot hold both ckreg's weights and those of another quantizer; "
+            "load the model with dequantize=True in its quantization_config, then quantize it"
+        )
+    call.arguments["save_original_format"] = False  # which would split values and not scales
+    added = {
+        "quantization_config": {"quant_method": "ckreg", "version": VERSION, "groups": groups},
+        # Without ckreg, transformers only warns of the method, but refuses this.
+        "experts_implementation": "ckreg",
+    }
+    fields = vars(model.config)
+    before = {key: fields[key] for key in added if key in fields}
+    fields.update(added)
+    try:
+        yield
+    finally:
+        for key in added:
+            del fields[key]
+        fields.update(before)
 
 
 def _save_gathered(

@@ -52,7 +52,7 @@ class ShardedWeight(DTensor):
 
     def to_local(self, **options: Any) -> Tensor:
         part = super().to_local(**options)
-        return part.as_subclass(_Codes) if part.dtype == torch.int8 else part
+        return part.as_subclass(_Codes) if part.dtype in (torch.int8, torch.uint8) else part
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
@@ -68,7 +68,7 @@ class _Codes(Tensor):
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         if other.is_floating_point():
             raise ArgumentError(
-                f"{other.dtype} weights would be cut to int8 codes; pass them to load_state_dict"
+                f"{other.dtype} weights would be cut to codes; pass them to load_state_dict"
             )
         return super().copy_(other, non_blocking)
 

@@ -1,109 +1,182 @@
-"""The experts implementation "ckreg" for transformers, and int8 weights for it."""
+"""The experts implementation "ckreg" for transformers, and quantized weights for its models."""
 
+import re
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module, Parameter
 
+import ckreg
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg._forks import import_late
-from ckreg.torch import _adapters, _experts, _saving
-from ckreg.torch._parallel import ExpertParallel
+from ckreg.torch import _adapters, _experts, _linear, _saving, _weights
+
+# A small error in a router's logits sends a token to another expert.
+_ROUTER = re.compile(r"(^|[._])(router|gate)($|\.)")
 
 
 def register_transformers() -> None:
     """Lets `set_experts_implementation` and `from_pretrained` take the name "ckreg"."""
     interface = import_late("transformers.integrations.moe").ExpertsInterface
     interface.register("ckreg", _experts.forward)
+    import_late("ckreg.torch._loading").register()
     _saving.guard_save_pretrained()
     _adapters.watch()
 
 
-def quantize_experts(model: Any) -> Any:
-    """Turns the weights of every expert in `model` into int8, with a scale for each output column,
-    and has ckreg run them. It works in place and returns `model`."""
-    # transformers sets has_gate on the modules that ask it for their implementation.
-    found = [m for m in model.modules() if hasattr(m, "has_gate") and _experts.holds_experts(m)]
-    if not found:
+def quantize_experts(
+    model: Any,
+    format: str = "int8",
+    activations: str | None = None,
+    *,
+    block: Any = None,
+    zeros: bool = False,
+) -> Any:
+    """Rounds the weights of every expert in `model` as `ckreg.quantize` does, and has ckreg run
+    them. `activations` lets the tokens be rounded to "fp8" or "int8". It works in place and
+    returns `model`."""
+    if not (experts := _experts_of(model)):
         raise ArgumentError(
             f"{type(model).__name__} has no experts that use transformers' experts interface"
         )
-    weights = [
-        (module, name)
-        for module in found
-        for name in _experts.projections(module)
-        if not _experts.is_quantized(module, name) or getattr(module, name).dtype != torch.int8
-    ]
-    for module, name in weights:
-        _check_convertible(module, name)
-    for parent in model.modules():
-        for child in parent.children():
-            if name := _adapters.adapted(parent, child):
-                raise ArgumentError(f"{name} has an adapter, which int8 would lose; merge it first")
-
-    register_transformers()
-    for module in found:
-        module.config._experts_implementation = "ckreg"
-    for module in dict.fromkeys(module for module, _ in weights):
-        module.register_load_state_dict_pre_hook(_quantize_loaded)
-    for module, name in weights:
-        values, scales = _quantized(module, getattr(module, name))
-        delattr(module, name)  # or compressed-tensors would copy the codes into the old floats
-        setattr(module, name, Parameter(values, requires_grad=False))
-        module.register_buffer(f"{name}_scale", scales)
-        if isinstance(module, ExpertParallel):
-            module._sharded_names = [*module._sharded_names, f"{name}_scale"]
+    for module in experts:
+        for name, present in _weights.formats(module).items():
+            if present != format:
+                raise ArgumentError(
+                    f"{name} of {type(module).__name__} is {present} already; to round it a "
+                    f"second time, to {format}, call dequantize_experts first"
+                )
+    _convert(model, experts, {}, activations, (format, block, zeros))
     return model
 
 
-def _check_convertible(module: Module, name: str) -> None:
+def convert(
+    model: Any,
+    format: str | None = None,
+    activations: str | None = None,
+    *,
+    block: Any = None,
+    zeros: bool = False,
+) -> Any:
+    """Has ckreg run the experts, the linear layers and the head of `model`, quantized if there is
+    a `format`. Routers stay as they are, and so do weights that are quantized already."""
+    experts, layers = _experts_of(model), dict(_layers_of(model))
+    if not experts and not layers:
+        raise ArgumentError(f"{type(model).__name__} has no experts and no linear layers")
+    if format is None and (activations is not None or block is not None or zeros):
+        raise ArgumentError("activations, block and zeros need a format")
+    _convert(model, experts, layers, activations, (format, block, zeros))
+    return model
+
+
+def dequantize_experts(model: Any) -> Any:
+    """Expands every quantized weight in `model`, those of linear layers too, to an ordinary one of
+    the model's dtype. It works in place and returns `model`."""
+    for module in model.modules():
+        if _weights.formats(module):
+            _weights.release(module)
+            if type(module) is _linear.Linear:
+                module.__class__ = torch.nn.Linear
+    return model
+
+
+def _experts_of(model: Any) -> list[Module]:
+    if not isinstance(model, Module):
+        raise ArgumentTypeError(f"model is a {type(model).__name__}; expected a torch module")
+    # transformers sets has_gate on the modules that ask it for their implementation.
+    return [m for m in model.modules() if hasattr(m, "has_gate") and _experts.holds_experts(m)]
+
+
+def _layers_of(model: Any) -> Iterator[tuple[str, Module]]:
+    """By exact class, since a subclass may compute something else."""
+    exact = {
+        name
+        for module in model.modules()
+        for kind in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for name in getattr(module, kind, None) or ()
+    }
+    adapters = {
+        layer
+        for module in model.modules()
+        for name in getattr(module, "adapter_layer_names", ())
+        if isinstance(held := getattr(module, name, None), Module)
+        for layer in held.modules()
+    }
+    for path, layer in model.named_modules():
+        if type(layer) not in (torch.nn.Linear, _linear.Linear) or layer in adapters:
+            continue
+        if _ROUTER.search(path) or any(re.search(name, path) for name in exact):
+            continue
+        if _weights.formats(layer) or _holds_floats(layer, "weight", on_meta=True):
+            yield path, layer
+
+
+def _convert(
+    model: Any,
+    experts: list[Module],
+    layers: dict[str, Module],
+    activations: str | None,
+    rounding: tuple[Any, Any, bool],
+) -> None:
+    """Nothing changes unless all of it can."""
+    (format, block, zeros), weights = rounding, []
+    if format is not None:
+        ckreg.quantize(torch.zeros(1, 256, device="cpu"), format, block, zeros=zeros)
+        if activations not in (None, "fp8", "int8"):
+            raise ArgumentError(f'activations is {activations!r}; expected None, "fp8" or "int8"')
+        weights = [(m, name) for m in experts for name in _experts.projections(m)]
+        halved = format in ("int4", "mxfp4")
+        weights += [(m, "weight") for m in layers.values() if not (halved and m.in_features % 2)]
+        weights = [(m, name) for m, name in weights if name not in _weights.formats(m)]
+        for module, name in weights:
+            _check_convertible(module, name, format)
+
+    if experts or "transformers" in sys.modules:
+        register_transformers()
+    _adapters.watch()
+    for module in experts:
+        module.config._experts_implementation = "ckreg"
+    for layer in layers.values():
+        _linear.adopt(layer)
+    for module, name in weights:
+        floats, turned = getattr(module, name).detach(), getattr(module, "is_transposed", False)
+        floats = module._part(floats) if _experts.is_parallel(module) else floats
+        _weights.hold(module, name, _weights.rounded(floats, turned, *rounding))
+    for module in *experts, *layers.values():
+        if format in _weights.formats(module).values():
+            module._activations = activations
+    _linear.untie(model)
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            _adapters.join(parent, name, child)
+
+
+def _holds_floats(module: Module, name: str, on_meta: bool = False) -> bool:
+    weight: Any = getattr(module, name, None)
+    return (
+        (type(weight) is Parameter or _experts.is_parallel(module))
+        and weight.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        and (on_meta or not weight.is_meta)
+        and not hasattr(module, f"{name}_scale")
+    )
+
+
+def _check_convertible(module: Module, name: str, format: str) -> None:
     weight = getattr(module, name)
-    if type(weight) is not Parameter and not isinstance(module, ExpertParallel):
+    k = weight.shape[-2 if getattr(module, "is_transposed", False) else -1]
+    if type(weight) is not Parameter and not _experts.is_parallel(module):
         fault = f"is a {type(weight).__name__}; expected an ordinary Parameter"
-    elif weight.is_meta or not weight.is_floating_point() or weight.itemsize < 2:
+    elif hasattr(module, f"{name}_scale"):
+        fault = f"is {weight.dtype}, but has scales already"
+    elif not _holds_floats(module, name):
         fault = (
             f"is {weight.dtype} on {weight.device}; "
             "expected loaded floating-point weights of 16 bits or more"
         )
-    elif hasattr(module, f"{name}_scale"):
-        fault = f"is {weight.dtype}, but has scales already"
+    elif format in ("int4", "mxfp4") and k % 2:
+        fault = f"has {k} inputs; {format} packs them in pairs, so expected an even number"
     else:
         return
     raise ArgumentTypeError(f"{name} of {type(module).__name__} {fault}")
-
-
-def _quantize_loaded(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """load_state_dict would cut floating-point weights to integers, and keep the old scales."""
-    for name in _experts.projections(module):
-        key, own = prefix + name, getattr(module, name)
-        given = state.get(key)
-        if not isinstance(given, Tensor) or given.shape != own.shape:
-            continue  # torch reports it
-        if not given.is_floating_point() or not _experts.is_quantized(module, name):
-            continue
-        # Beside scales, they are codes that were cast, or new weights among the old entries.
-        part = module._part(given) if isinstance(module, ExpertParallel) else given
-        if f"{key}_scale" in state and all(torch.equal(w, w.char().to(w.dtype)) for w in part):
-            state[key] = given.char()
-        else:
-            state[key], state[f"{key}_scale"] = _quantized(module, given)
-
-
-def _quantized(module: Module, weights: Tensor) -> tuple[Tensor, ...]:
-    k_axis = 0 if getattr(module, "is_transposed", False) else 1
-    if isinstance(module, ExpertParallel):
-        return tuple(map(module._from_part, _rounded(module._part(weights.detach()), k_axis)))
-    return _rounded(weights.detach(), k_axis)
-
-
-def _rounded(weights: Tensor, k_axis: int) -> tuple[Tensor, Tensor]:
-    """The values in the same layout, and the scales as [E,1,N]."""
-    values = torch.empty_like(weights, dtype=torch.int8)
-    scales = weights.new_empty(len(weights), 1, weights.shape[2 - k_axis], dtype=torch.float32)
-    for expert, weight in enumerate(weights):  # one at a time, to need little memory
-        weight = weight.float()
-        scale = weight.abs().amax(k_axis, keepdim=True) / 127
-        values[expert] = (weight / scale).nan_to_num_(0).round_().clamp_(-127, 127)
-        scales[expert, 0] = scale.flatten()
-    return values, scales
