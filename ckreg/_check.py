@@ -13,14 +13,7 @@ from ckreg._api import default_factory
 from ckreg._errors import ArgumentError, PluginError
 from ckreg.checking import _first_launch
 from ckreg.checking._harness import Fault
-from ckreg.checking._samples import (
-    added_among,
-    can_sample,
-    deep_samples,
-    formats_among,
-    samples,
-    simpler,
-)
+from ckreg.checking._samples import added_among, can_sample, deep_samples, samples, simpler
 from ckreg.checking._trial import Trial, same_bits
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._arrays import check_device
@@ -28,6 +21,7 @@ from ckreg.contracts._family import Instance
 from ckreg.contracts._problem import Problem
 from ckreg.dispatch._factory import Factory
 from ckreg.files._schemas import not_one_of
+from ckreg.formats._format import FORMAT_FEATURES
 from ckreg.memory._dtypes import FLOATS
 from ckreg.registry._registry import Registry
 
@@ -105,7 +99,7 @@ def check(
         else:
             family = instance.implementation
             dtypes, activations = added_among(family.features)
-            added = dtypes + activations + formats_among(family.features)
+            added = dtypes + activations + tuple(f for f in FORMAT_FEATURES if f in family.features)
             key = family.operation.kind, instance.target.device, added
             batches.setdefault(key, []).append(outcome)
     for (kind, device, added), batch in batches.items():

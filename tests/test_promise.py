@@ -9,6 +9,7 @@ from support import ROOT, assert_right, factory
 import ckreg
 from ckreg.checking._samples import samples
 from ckreg.contracts import _targets
+from ckreg.cores import FORMAT_FEATURES
 from ckreg.memory._cards import Card
 from ckreg.memory._dtypes import COMPLEX
 from ckreg.problems import BUILT_IN
@@ -29,7 +30,7 @@ def instances_of(schema, device):
 def reaching(instances, schema, device):
     """Samples that are not empty, of which each instance accepts at least two."""
     waiting, problems = collections.Counter(instances * 2), []
-    for problem in itertools.islice(samples(schema, 0, COMPLEX), 2000):
+    for problem in itertools.islice(samples(schema, 0, COMPLEX + FORMAT_FEATURES), 2000):
         described = problem.describe(device)
         if described.flops and (
             takers := [i for i in waiting if i.is_supported_argument(described)]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ckreg._errors import ArgumentError
 from ckreg._forks import delaying_forks
-from ckreg.checking._samples import samples
+from ckreg.checking._samples import formats_among, samples
 from ckreg.checking._trial import Trial
 from ckreg.contracts._argument import Argument
 from ckreg.contracts._family import Instance
@@ -115,13 +115,14 @@ def _check(instance: Instance, argument: Argument) -> None:
 
 
 def _small_problem(instance: Instance, argument: Argument) -> Problem | None:
-    """A sample that the instance accepts, of the argument's dtype if there is one."""
+    """A sample that the instance accepts, of the argument's formats and dtype if there is one."""
     schemas = [schema for schema in BUILT_IN if schema.operation.kind == argument.kind]
-    best, best_merit = None, (False, False)
+    best, best_merit = None, (False, False, False)
     offers = (itertools.islice(samples(s, 0, argument.features), _OFFERS) for s in schemas)
     for problem in itertools.chain.from_iterable(offers):
         described = problem.describe(argument.device)
         merit = (
+            formats_among(described.features) == formats_among(argument.features),
             described.inputs[0].dtype == argument.inputs[0].dtype,
             described.flops > _ENOUGH_FLOPS,
         )

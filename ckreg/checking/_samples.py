@@ -13,7 +13,7 @@ from ckreg._errors import Error
 from ckreg.contracts._arrays import Slot, Storage
 from ckreg.contracts._draw import Draw, Style
 from ckreg.contracts._problem import Problem
-from ckreg.formats._format import FORMATS
+from ckreg.formats._format import FORMAT_FEATURES, FORMATS
 from ckreg.memory._dtypes import COMPLEX
 
 # The style of the sizes, whether they span several tiles, and how many tensors are stored oddly.
@@ -42,7 +42,9 @@ def added_among(features: Collection[str]) -> tuple[tuple[str, ...], tuple[str, 
 
 
 def formats_among(features: Collection[str]) -> tuple[str, ...]:
-    return tuple(name for name in FORMATS if name in features)
+    return tuple(
+        name for name, own in zip(FORMATS, FORMAT_FEATURES, strict=True) if own in features
+    )
 
 
 def samples(schema: type[Problem], seed: int, features: Collection[str] = ()) -> Iterator[Problem]:

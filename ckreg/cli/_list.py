@@ -20,6 +20,7 @@ from ckreg.contracts._problem import Problem
 from ckreg.dispatch._factory import Factory
 from ckreg.dispatch._first_stage import offer
 from ckreg.files._schemas import not_one_of
+from ckreg.formats._format import FORMATS
 from ckreg.memory._dtypes import dtype_name
 
 _OFFERS = 1000
@@ -32,6 +33,9 @@ def list_instances(
     family: Annotated[str | None, typer.Option(help="Only this family.")] = None,
     target: Annotated[str | None, typer.Option(help="Only this target.")] = None,
     dtype: Annotated[str | None, typer.Option(help="Only those that take this A or B.")] = None,
+    format: Annotated[
+        str | None, typer.Option(help="Only those that take weights in this quantized format.")
+    ] = None,
     catalog: Catalog = None,
     as_json: Json = False,
 ) -> None:
@@ -45,6 +49,11 @@ def list_instances(
         instances = [each for each in instances if each.family.lower() == family.lower()]
     if dtype is not None:
         instances = _taking(factory, instances, dtype_name(dtype))
+    if format is not None:
+        if format.lower() not in FORMATS:
+            raise ArgumentError(not_one_of("format", format, FORMATS))
+        taking = set(factory.instances(target=target, format=format))
+        instances = [each for each in instances if each in taking]
 
     if as_json:
         print_json([instance_fields(instance) for instance in instances])

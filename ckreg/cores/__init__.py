@@ -9,9 +9,10 @@ from ckreg.cores.cpu._params import CpuParams
 from ckreg.cores.cuda._params import CudaParams
 from ckreg.cores.triton._chain import Pass
 from ckreg.cores.triton._params import TritonParams
-from ckreg.formats._format import Format
+from ckreg.formats._format import FORMAT_FEATURES, Format
 
 __all__ = [
+    "FORMAT_FEATURES",
     "Chain",
     "ChainFamily",
     "Constants",

@@ -21,6 +21,11 @@ class Format(NamedTuple):
         """Of two values that share a byte, the even k is in its low half."""
         return FORMATS[self.name].per_byte
 
+    @property
+    def feature(self) -> str:
+        """Which is no word, since a plugin may call a dtype fp8 or int4."""
+        return f"format:{self.name}"
+
 
 class Rules(NamedTuple):
     values: tuple[str, ...]  # dtypes, by the names that array libraries give them
@@ -36,6 +41,7 @@ FORMATS = {
     "mxfp4": Rules(("uint8", "float4_e2m1fn_x2"), ("uint8", "float8_e8m0fnu"), ((1, 32),), 2),
     "int4": Rules(("uint8",), _FLOATS, ((1, 128), (1, 64), (1, 32)), 2),
 }
+FORMAT_FEATURES = tuple(Format(name, (1, 1)).feature for name in FORMATS)
 
 
 def rules_of(name: Any) -> Rules:

@@ -131,7 +131,8 @@ def dtype_name(dtype: Any) -> str:
     name = SPELLINGS.get(plain) or added_name(plain)
     if name is None:
         allowed = [*_ALIASES, *_names.added("dtypes")]
-        raise ArgumentTypeError(f"unknown dtype {text!r}; allowed: {', '.join(allowed)}")
+        hint = f". {plain} is a quantized format" * (plain in ("fp8", "mxfp4", "int4"))
+        raise ArgumentTypeError(f"unknown dtype {text!r}; allowed: {', '.join(allowed)}{hint}")
     return name
 
 

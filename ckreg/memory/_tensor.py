@@ -211,7 +211,10 @@ def _usable(tensor: Tensor) -> Tensor:
 def _of_added_dtype(tensor: Tensor) -> Tensor:
     if dtype := added_name(tensor.dtype):
         return msgspec.structs.replace(tensor, dtype=dtype)
-    raise ArgumentTypeError(f"{tensor.name} has dtype {tensor.dtype}, which ckreg does not support")
+    hint = " outside a ckreg.Quantized" * (tensor.dtype in _BYTES)
+    raise ArgumentTypeError(
+        f"{tensor.name} has dtype {tensor.dtype}, which ckreg does not support{hint}"
+    )
 
 
 def _exports(array: Any) -> bool:

@@ -38,7 +38,6 @@ from ckreg.memory._dtypes import (
 )
 from ckreg.memory._tensor import Tensor, view
 from ckreg.operations._quantized import (
-    FP8_SUMS,
     check_formats,
     dequantized,
     few_columns,
@@ -126,7 +125,7 @@ class Product(Argument):
 
     @property
     def features(self) -> frozenset[str]:
-        return self._added.union(each.name for each in (self.a_format, self.b_format) if each)
+        return self._added.union(each.feature for each in (self.a_format, self.b_format) if each)
 
     def _roles(self) -> Sequence[Sequence[Tensor]]:
         """The tensors that play each part: one each, or one for each group."""
@@ -209,8 +208,6 @@ class Product(Argument):
         # Rounding errors mostly cancel, except that matrix instructions truncate their sums.
         terms = term.k * (2 if self.accumulator in COMPLEX else 1)
         share = float(np.finfo(self.accumulator).eps) * (4 + 2 * math.sqrt(terms) + terms / 16)
-        if self.a_format and self.b_format and self.a_format.name == self.b_format.name == "fp8":
-            share += FP8_SUMS
         error = term.multiply(abs(a), share * abs(b) + b_error)
         if self.a_steps:
             error = error + term.multiply(a_error, abs(b) + b_error)
@@ -224,7 +221,11 @@ class Product(Argument):
 
     def _rounded(self, x: Array, error: Any = 0.0) -> tuple[Array, Any]:
         """An operand that is computed may be rounded to the matrix instruction's type."""
-        narrow = self.a_format and self.outputs[0].dtype == "bfloat16"
+        # fp8's instructions keep fewer bits of a block's sum, which is allowed as much error.
+        formats = [each.name for each in (self.a_format, self.b_format) if each]
+        narrow = formats == ["fp8", "fp8"] or (
+            self.a_format and self.outputs[0].dtype == "bfloat16"
+        )
         rounded = import_late("ml_dtypes").finfo(NUMPY["bfloat16" if narrow else self.dtype])
         return x, error + float(rounded.eps) / 2 * (abs(x) + float(rounded.smallest_normal))
 

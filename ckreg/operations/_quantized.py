@@ -18,8 +18,6 @@ from ckreg.memory._tensor import Tensor, transposed, view, view_bytes
 
 WEIGHTS_AT_ONCE = 2**22
 SUFFIXES = "", "_scale", "_zeros"  # of the members' names
-# Hopper's fp8 instructions keep about 14 bits of a sum, for 128 terms.
-FP8_SUMS = 2.0**-8
 
 
 class Viewed(NamedTuple):

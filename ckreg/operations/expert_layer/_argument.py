@@ -178,7 +178,7 @@ class ExpertLayer(Argument):
     @property
     def features(self) -> frozenset[str]:
         pairs = zip(self._formats, self._steps, strict=True)
-        stored = [format.name if format else "scales" for format, steps in pairs if steps]
+        stored = [format.feature if format else "scales" for format, steps in pairs if steps]
         return self._added.union(stored, ["modifiers"] * self.activation.is_modified)
 
     @property

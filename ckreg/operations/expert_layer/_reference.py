@@ -7,8 +7,10 @@ import numpy as np
 
 from ckreg.contracts._elementwise import Array
 from ckreg.formats._format import Format
-from ckreg.operations._quantized import FP8_SUMS, dequantized, few_columns, rows_of
+from ckreg.operations._quantized import dequantized, few_columns, rows_of
 from ckreg.operations.expert_layer._nonlinearity import Nonlinearity, evaluate
+
+_FP8_SUMS = 2.0**-7  # the error of a block's sum, of which fp8's instructions keep about 13 bits
 
 
 class Linear(NamedTuple):
@@ -47,7 +49,7 @@ class Precision(NamedTuple):
         largest = size.max(axis=1, keepdims=True, initial=0)
         if self.activations == "int8":
             return self.after_rounding(x, error + largest / 254)
-        return self.after_rounding(x, error + (2**-4 + FP8_SUMS) * size + largest / 448 * 2**-10)
+        return self.after_rounding(x, error + (2**-4 + _FP8_SUMS) * size + largest / 448 * 2**-10)
 
 
 def expert(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import ckreg
-from ckreg.cores import Chain, ChainFamily, Gemm, Step
+from ckreg.cores import FORMAT_FEATURES, Chain, ChainFamily, Gemm, Step
 
 from . import _tma, _tma_cost
 
@@ -18,7 +18,7 @@ _MOST_ROWS = 2**30  # on NVIDIA, where they are counted in 32 bits
 class FusedMoe(ChainFamily):
     name = "fused_moe"
     operation = ckreg.ExpertLayer
-    features = "modifiers", "scales", "int8", "fp8", "mxfp4", "int4"
+    features = "modifiers", "scales", *FORMAT_FEATURES
     kernels = importlib.import_module("._kernels", __package__)
 
     @classmethod

@@ -5,13 +5,13 @@ import importlib
 import numpy as np
 
 import ckreg
-from ckreg.cores import Gemm, NativeFamily
+from ckreg.cores import FORMAT_FEATURES, Gemm, NativeFamily
 
 
 class WmmaFixedNK(NativeFamily):
     name = "wmma_fixed_nk"
     operation = ckreg.GroupedGemmFixedNK
-    features = "gate", "ragged_k", "int8", "fp8", "mxfp4", "int4"
+    features = "gate", "ragged_k", *FORMAT_FEATURES
     kernels = importlib.import_module("._kernels", __package__)
 
     @classmethod

@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 
 import ckreg
-from ckreg.cores import Gemm, NativeFamily
+from ckreg.cores import FORMAT_FEATURES, Gemm, NativeFamily
 
 _M, _N, _K = 1, 2, 3  # the modes of a group, after its single batch
 
@@ -13,7 +13,7 @@ _M, _N, _K = 1, 2, 3  # the modes of a group, after its single batch
 class XdlGrouped(NativeFamily):
     name = "xdl_grouped"
     operation = ckreg.GroupedGemm
-    features = "complex64", "complex128", "int8", "fp8", "mxfp4", "int4"
+    features = "complex64", "complex128", *FORMAT_FEATURES
     kernels = importlib.import_module("._kernels", __package__)
 
     @classmethod
