@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import BATCH, Gemm, K, M, N, Work, once_for_each
 from ckreg.cores.cuda import _tma
+from ckreg.formats._format import Format
 from ckreg.memory._dtypes import HALVES, ITEMSIZE
 
 if TYPE_CHECKING:
@@ -110,10 +111,14 @@ def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
     c = _CONSTANTS.on(gemm.device)
     ways = splits(gemm, tiling)
     tiles = _Tiles(gemm, tiling, ways)
-    rate = getattr(c, f"gather_rate_{target if gemm.dtypes[0] in HALVES else gemm.dtypes[0]}")
+    dtype = gemm.multiplied_as
+    rate = getattr(c, f"gather_rate_{target if dtype in HALVES else dtype}")
     a_line, b_line = _line_cycles(c, gemm)
+    if params.dequantizes(gemm):
+        a_line = _dequantized_line(c, gemm, 0) if gemm.a_format else a_line
+        b_line = _dequantized_line(c, gemm, gemm.b)
     busy = tiling.m * tiling.n * tiling.k / rate + tiles.rows * a_line + tiles.columns * b_line
-    if target == "sm_80" and gemm.dtypes[0] in HALVES:
+    if target == "sm_80" and dtype in HALVES:
         busy = busy + c.gather_fragment * (tiling.m + tiling.n)
     waiting = c.gather_step + c.gather_latency * (params.stages == 1)
     hot = ways > 1 or (target == "sm_90a" and _tma.stores_hot(gemm))
@@ -247,8 +252,17 @@ def _expected_work(gemm: Gemm) -> Work:
 def _traffic(gemm: Gemm) -> tuple[float, float]:
     """The least bytes, and the elements of E."""
     batches, m, n, k = (size.astype(np.float64) for size in gemm.work)
-    a, b, e = (ITEMSIZE[gemm.dtypes[tensor]] for tensor in (0, gemm.b, -1))
+    a, b = _element_bytes(gemm, 0, gemm.a_format), _element_bytes(gemm, gemm.b, gemm.b_format)
+    e = ITEMSIZE[gemm.dtypes[-1]]
     return float(batches @ (m * k * a + n * k * b + m * n * e)), float(batches @ (m * n))
+
+
+def _element_bytes(gemm: Gemm, tensor: int, format: Format | None) -> float:
+    """With its share of any scales and zeros."""
+    if not format:
+        return ITEMSIZE[gemm.dtypes[tensor]]
+    of_a_block = ITEMSIZE[gemm.dtypes[tensor + 1]] + format.has_zeros
+    return 1 / format.per_byte + of_a_block / math.prod(format.block)
 
 
 @once_for_each
@@ -258,6 +272,12 @@ def _straddles(gemm: Gemm) -> list[NDArray[Any]]:
     return [
         ((strides != 1) & (strides * size % 128 != 0)).any(axis=1) for strides, size in operands
     ]
+
+
+def _dequantized_line(c: SimpleNamespace, gemm: Gemm, tensor: int) -> Any:
+    *others, along_k = gemm.strides[0, tensor].tolist()
+    aligned = not any(each % 8 for each in (gemm.addresses[0, tensor], *others))
+    return c.gather_dequantized_line if along_k == 1 and aligned else c.gather_slow_line
 
 
 def _line_cycles(c: SimpleNamespace, gemm: Gemm) -> list[float]:

@@ -11,6 +11,7 @@ from ckreg.contracts._targets import Target, card_for
 from ckreg.cores._capabilities import (
     AFFINE,
     FLOATS,
+    FORMATS,
     GATES,
     HALVES,
     LAYOUTS,
@@ -36,7 +37,7 @@ _CHUNKS = "must be contiguous in aligned runs of 16 bytes"
 _GATHER = {
     "half": general(*HALVES),
     "single": general(*HALVES, "float32"),
-    "all": general(*FLOATS, "int8"),
+    "all": dataclasses.replace(general(*FLOATS, "int8"), a_formats=FORMATS, b_formats=FORMATS),
 }
 # By the parameter `b_type`.
 _TMA = {
@@ -87,6 +88,10 @@ class Gather(Params, frozen=True, tag_field="core", tag="gather"):
     def refusal(self, gemm: Gemm) -> str | None:
         return _GATHER[self.dtypes].refusal(gemm)
 
+    def dequantizes(self, gemm: Gemm) -> bool:
+        """Whether the kernel for quantized operands runs it."""
+        return self.dtypes == "all" and bool(gemm.b_format or _has_scaled_int8(gemm))
+
     def memory_refusal(self, gemm: Gemm, card: Card) -> str | None:
         """The other cores run only on Hopper, for whose shared memory they are compiled."""
         if (needed := self.shared_bytes(gemm)) <= card.shared_bytes:
@@ -95,10 +100,11 @@ class Gather(Params, frozen=True, tag_field="core", tag="gather"):
 
     def shared_bytes(self, gemm: Gemm) -> int:
         """At most. See GatherMemory in gather_core.cuh."""
-        m, n, size = self.tile_m, self.tile_n, DTYPES[gemm.dtypes[0]].size
+        m, n, size = self.tile_m, self.tile_n, DTYPES[gemm.multiplied_as].size
         stages = self.stages * (max(m, 64) + n) * 128
         sums, results = m * (n + 1) * max(size, 4), m * (n + 8) * size
-        return max(stages, sums, results) + 1536 + 16 * m + 24 * n
+        tables = 8 * m + 48 * max(m, n) if self.dequantizes(gemm) else 16 * m + 24 * n
+        return max(stages, sums, results) + 1536 + tables
 
     def arranged(self, gemm: Gemm, card: Card) -> Gemm:
         """The problem as this instance runs it."""
@@ -109,7 +115,7 @@ class Gather(Params, frozen=True, tag_field="core", tag="gather"):
         return _cost.gather(self, gemm, tiling, target.name)
 
     def _tiling(self, gemm: Gemm, card: Card) -> _cost.Tiling:
-        step = 128 // DTYPES[gemm.dtypes[0]].size
+        step = 128 // DTYPES[gemm.multiplied_as].size
         fitting = (card.shared_bytes + _RESERVED) // (self.shared_bytes(gemm) + _RESERVED)
         blocks = min(self.blocks, max(fitting, 1))
         return _cost.Tiling(
@@ -261,6 +267,15 @@ def _in_chunks(gemm: Gemm, tensor: int, mode: int | Integers) -> NDArray[np.bool
     runs = (strides[groups, mode] == 1) & (gemm.extents[groups, mode] % 8 == 0)
     aligned = ((strides % 8 != 0).sum(axis=1) == 1) & (gemm.addresses[:, tensor] % 16 == 0)
     return np.asarray(runs & aligned)
+
+
+@once_for_each
+def _has_scaled_int8(gemm: Gemm) -> bool:
+    """As in gather_quantized.cuh."""
+    if gemm.signature[1:3] != ((), ("multiply",)) or gemm.ragged_k or gemm.any_rank:
+        return False
+    typed = gemm.dtypes[1] == "int8" and gemm.dtypes[2] in (*HALVES, "float32")
+    return typed and bool((gemm.strides[:, 1:3, -1] == (1, 0)).all())
 
 
 @once_for_each

@@ -245,7 +245,7 @@ class GatherCore {
   int64_t table_bytes() const { return 0; }
 
   GatherCore(const Problem& problem, int64_t work) {
-    if (!problem.format(kB)) {
+    if (!problem.format(kB) && !(takes_formats() && has_scaled_int8(problem))) {
       choose<false>();
     } else if constexpr (takes_formats()) {
       if (problem.header->ragged_k || (!problem.format(kA) && problem.members(kA) > 1))

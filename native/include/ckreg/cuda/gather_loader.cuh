@@ -60,7 +60,7 @@ struct GatherLoader {
   const T* row_start[kMostRows];
 
   CKREG_DEVICE void prepare(const Problem& problem, const Tile& tile, Side side,
- const int32_t* listed = nullptr) {
+                            const int32_t* listed = nullptr) {
     const Group group = problem.group(tile.group);
     const int tensor = problem.operand(side), count = side == kA ? tile.rows : tile.columns;
     const int64_t first = side == kA ? tile.m : tile.n;
@@ -68,17 +68,19 @@ struct GatherLoader {
                 batch = group.modes(tensor, kBatch);
     const T* base = reinterpret_cast<const T*>(group.base(tensor));
     if (threadIdx.x < count)
-      row_start[threadIdx.x] =
-          base + batch.offset(tile.batch) +
-          along.offset(listed ? listed[first + threadIdx.x] : source(group, tile, side, threadIdx.x));
+      row_start[threadIdx.x] = base + batch.offset(tile.batch) +
+                               along.offset(listed ? listed[first + threadIdx.x]
+                                                   : source(group, tile, side, threadIdx.x));
     if (threadIdx.x != kGatherThreads - 1 - 32 * side) return;
 
     if (tile.group != known_group) {
       const Modes k = k_modes = group.modes(tensor, kK);
       known_group = tile.group;
       const Columns columns(group);
-      const bool whole_runs = side == kA ? !listed : !columns.gated() ||
-                              (columns.spacing() == 1 && columns.up_distance() % kVector == 0);
+      const bool whole_runs =
+          side == kA ? !listed
+                     : !columns.gated() ||
+                           (columns.spacing() == 1 && columns.up_distance() % kVector == 0);
       rows_are_closer = along.stride[0] && magnitude(along.stride[0]) < magnitude(k.stride[0]);
       const bool aligned = (uintptr_t(base) / sizeof(T) | stride_bits(batch)) % kVector == 0;
       if (problem.members(side) > 1 || size_of(problem.dtype(tensor)) != sizeof(T)) {

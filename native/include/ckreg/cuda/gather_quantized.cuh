@@ -10,6 +10,20 @@
 
 namespace ckreg::cuda {
 
+// Whether B is int8 along K times a scale for each column, which is the format int8 by another
+// name.
+inline bool has_scaled_int8(const Problem& problem) {
+  if (problem.members(kA) != 1 || problem.members(kB) != 2 || problem.header->ragged_k ||
+      problem.dtype(1) != DType::i8 || problem.combine(kB)->op != Op::multiply ||
+      !(is_half(problem.dtype(2)) || problem.dtype(2) == DType::f32))
+    return false;
+  for (int64_t index = 0; index < problem.header->groups; ++index) {
+    const Group group = problem.group(index);
+    if (group.modes(1, kK).stride[0] != 1 || !group.modes(2, kK).broadcast()) return false;
+  }
+  return true;
+}
+
 // It lives in shared memory. The block's threads call each function together.
 template <class T, int kMostRows>
 struct QuantizedLoader {
@@ -21,17 +35,16 @@ struct QuantizedLoader {
   DType scale_type;
   bool packed, has_zeros;
   int rows;
-  int depth_bits;            // a block's depth is two to this power, or else all of K
+  int depth_bits;            // a block's depth is two to this power, and int8's is all of K
   int64_t stride[kMembers];  // along K, in bytes
   const uint8_t* row_start[kMembers][kMostRows];
 
   // A run has one scale.
   static void validate(const Problem& problem, Side side) {
-    const int64_t depth = problem.format(side).depth;
-    if (!problem.format(side) || (depth >= kRun && is_power_of_two(depth))) return;
-    for (int64_t group = 0; group < problem.header->groups; ++group)
-      require(depth >= problem.group(group).extent(kK), "the gather core takes no block of depth ",
-              depth);
+    const Format given = problem.format(side);
+    if (!given || given.op == Op::int8) return;
+    require(given.depth >= kRun && (given.depth & (given.depth - 1)) == 0,
+            "the gather core takes no block of depth ", given.depth);
   }
 
   CKREG_DEVICE void prepare(const Problem& problem, const Tile& tile, Side side,
@@ -40,7 +53,8 @@ struct QuantizedLoader {
     if (own == 0) rows = count;
     if (own >= count) return;
     const Group group = problem.group(tile.group);
-    const Format given = problem.format(side);
+    Format given = problem.format(side);
+    if (!given) given.op = Op::int8;  // see has_scaled_int8
     const int64_t row = side == kB ? Columns(group).source(tile.n + own)
                         : listed   ? listed[tile.m + own]
                                    : tile.m + own;
@@ -56,7 +70,7 @@ struct QuantizedLoader {
     if (own != 0) return;
     format = given.op, packed = given.is_packed(), has_zeros = given.has_zeros;
     scale_type = problem.dtype(problem.operand(side) + kScales);
-    depth_bits = is_power_of_two(given.depth) ? __ffsll(given.depth) - 1 : 63;
+    depth_bits = given.op == Op::int8 ? 63 : __ffsll(given.depth) - 1;
   }
 
   // Starts on the step at `k`, of which `k_left` values are before the end of K.
@@ -105,8 +119,6 @@ struct QuantizedLoader {
   }
 
  private:
-  static CKREG_INLINE bool is_power_of_two(int64_t x) { return (x & (x - 1)) == 0; }
-
   // A step is only a part of a row's line in L2, so the rest is fetched for the next steps.
   template <int kBytes>
   static CKREG_DEVICE void copy_run(char* to, const uint8_t* from) {
