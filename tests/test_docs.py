@@ -24,7 +24,7 @@ def test_the_tutorial_quotes_the_projects_that_are_tested():
             assert code in (ROOT / path).read_text("utf-8"), f"{page} misquotes {path}"
 
 
-@pytest.mark.parametrize("page", ["api.md", "einsum.md", "hooks.md", "vendor.md"])
+@pytest.mark.parametrize("page", ["api.md", "einsum.md", "hooks.md", "quantized.md", "vendor.md"])
 def test_the_python_examples_run(page):
     names = {}
     exec("\n".join(code for _, code in blocks(page, "python")), names)
@@ -39,7 +39,8 @@ def test_the_torch_examples_run(torch):
 
 
 def test_the_descriptions_resolve(write):
-    problems = [code for path, code in blocks("descriptions.md", "yaml") if not path]
+    pages = "descriptions.md", "quantized.md"
+    problems = [code for page in pages for path, code in blocks(page, "yaml") if not path]
     assert problems
     for text in problems:
         assert factory().resolve(factory().read(write(text)))
