@@ -15,13 +15,14 @@ from ckreg.checking._samples import samples
 from ckreg.cores import _gemm
 from ckreg.cores.triton import _launch, _variant
 from ckreg.problems import ContractionProblem as Contraction
-from ckreg.problems import Dtypes, Operand
+from ckreg.problems import Dtypes, Operand, Quantization
 from ckreg.problems import ExpertLayerProblem as Layer
 from ckreg.problems import GroupedGemmFixedNKProblem as FixedNK
 from ckreg.problems import GroupedGemmProblem as Grouped
 
 INT8 = {"dtype": Dtypes("bfloat16", "int8"), "b_op": "multiply"}
 FUSED = {"epilogue": ["add", "fast_gelu"]}
+WITH_ZEROS = Quantization("int4", (1, 32), zeros=True)
 
 # Each has a whole tile and a part of one along M, N and K, for the largest tile.
 ALIGNED = {
@@ -71,6 +72,13 @@ ALIGNED = {
         biases=["up", "down"],
         layout="RCR",
         routing="skewed",
+    ),
+    "fp8_by_fp8": Grouped(
+        dtype="bfloat16", format="fp8", a_format=Quantization("fp8", (1, 128)), m=3, n=136, k=144
+    ),
+    "int4_split": FixedNK(dtype="float16", format=WITH_ZEROS, m=[3, 0], n=8, k=96, k_batch=2),
+    "mxfp4_layer": Layer(
+        dtype="bfloat16", format="mxfp4", tokens=2, hidden=96, intermediate=32, experts=1, top_k=1
     ),
 }
 ODD = {
@@ -126,6 +134,30 @@ ODD = {
     ),
     "many_sums": FixedNK(
         dtype="float32", ragged="k", m=2, n=3, k=[1] + [0] * 62 + [2, 40], k_batch=2
+    ),
+    "fp8_halves_within_a_block": FixedNK(
+        dtype="float16",
+        format="fp8",
+        m=[0, 2],
+        n=140,
+        k=131,
+        epilogue=[["gated", "relu", "halves"]],
+    ),
+    "int8_rows_of_each_depth": Grouped(
+        dtype="float32", format="int8", a_format="int8", m=[2, 3], n=5, k=[3, 40]
+    ),
+    "four_bits_of_any_strides": Grouped(
+        dtype="float16",
+        format="mxfp4",
+        a_format=WITH_ZEROS,
+        layout="CRC",
+        m=3,
+        n=5,
+        k=70,
+        storage={"a_zeros": Storage(flip=(1,)), "b": Storage(step=3), "b_scale": Storage(step=2)},
+    ),
+    "layer_with_zeros": Layer(
+        dtype="float32", format=WITH_ZEROS, tokens=3, hidden=34, intermediate=6, experts=2, top_k=1
     ),
     "many_indices": Contraction(
         dtype="float64",
@@ -185,6 +217,22 @@ def test_float64_is_rounded_once(device, dtype, ulp):
         [on(device, near_ties)], [on(device, np.ones((1, 1)))], out_dtype=dtype
     )
     assert_equal(e, [[1 + ulp], [-1 - ulp], [np.inf], [0]])
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8", "mxfp4", "int4"])
+def test_every_code_means_what_dequantize_says(device, format):
+    """Each is alone in its sum, or with zeros, since a NaN would hide its neighbours."""
+    codes = np.arange(256, dtype=np.uint8)[:, None]
+    others = [np.full((256, 1), 0.3, np.float32), *[codes[::-1].copy()] * (format == "int4")]
+    if format == "mxfp4":
+        others = [np.roll(codes, 7)]
+    members = codes.view(np.int8) if format == "int8" else codes, *others
+    expected = ckreg.Quantized(format, *members).dequantize()
+    weights = ckreg.Quantized(format, *(on(device, member) for member in members))
+    identity = np.eye(expected.shape[1], dtype=np.float32)
+    (e,) = ckreg.grouped_gemm([on(device, identity)], [weights.mT])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(wide(e), (identity[:, None] * expected).sum(axis=2))
 
 
 @pytest.mark.gpu

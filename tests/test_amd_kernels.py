@@ -53,6 +53,14 @@ PROBLEMS = {
     """,
 }
 PLACES = [(family, target) for family in PROBLEMS for target in AMD_CARDS]
+# A kernel takes a second to compile, so each target has one format.
+QUANTIZED = {
+    "gfx90a": "format: mxfp4",
+    "gfx942": "format: fp8",
+    "gfx950": "format: int8, a_format: int8",
+    "gfx1100": "format: fp8, a_format: {name: fp8, block: [1, 128]}",
+    "gfx1201": "format: {name: int4, block: [1, 32], zeros: true}",
+}
 # From AMD's instruction set manuals, and not from the table under test.
 INSTRUCTIONS = {"gfx9": "v_mfma_f32_", "gfx1": "v_wmma_f32_16x16x16_"}
 LDS_BYTES = dict.fromkeys(AMD_CARDS, 64 * 1024) | {"gfx950": 160 * 1024}
@@ -78,14 +86,24 @@ def test_every_amd_instance_is_among_those_compiled():
 
 @pytest.mark.parametrize(("family", "target"), PLACES)
 def test_matrix_instructions_without_spills_and_within_the_lds(cli, write, family, target):
-    status, out, err = cli("compile", write(PROBLEMS[family]), "--target", target, "--json")
+    assert_compiles_well(cli, write, family, target, PROBLEMS[family])
+
+
+@pytest.mark.parametrize("target", AMD_CARDS)
+def test_the_same_of_quantized_operands(cli, write, target):
+    sizes = "operation: grouped_gemm, dtype: bfloat16, m: [167, 183], n: 768, k: 544"
+    assert_compiles_well(cli, write, "xdl_grouped", target, f"{{{sizes}, {QUANTIZED[target]}}}")
+
+
+def assert_compiles_well(cli, write, family, target, problem):
+    status, out, err = cli("compile", write(problem), "--target", target, "--json")
     assert status == 0, err
     reports = json.loads(out)
     listed = [
         each.id for each in own_factory().instances() if each.id.startswith(f"{family}/{target}/")
     ]
     assert sorted(report["id"] for report in reports) == sorted(listed)
-    half = "bf16" if "bfloat16" in PROBLEMS[family] else "(?<!b)f16"
+    half = "bf16" if "bfloat16" in problem else "(?<!b)f16"
     if target == "gfx90a" and half != "bf16":  # its float16 instructions flush subnormal values
         half = "f32$"
     for report in reports:

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ckreg.cores.triton import _variant
 from ckreg.cores.triton._elements import along, apply, start
+from ckreg.cores.triton._formats import dequantized, quantized_lines
 from ckreg.cores.triton.elements import dtype, rounded
 
 STRIP = tl.constexpr(16)  # rows that one workgroup of `add_splits` finishes
@@ -50,9 +51,9 @@ def multiply(
     a_least = tl.full([v.tile_m, v.tile_k], -1, tl.int16).to(tl.uint16)
     b_least = tl.full([v.tile_k, v.tile_n], -1, tl.int16).to(tl.uint16)
     for step in range(steps):
-        k = k_first + step * v.tile_k + tl.arange(0, v.tile_k)
-        a = _operand(table, record, a_lines, k, k_end, a_chain, 1).to(operands)
-        b = _operand(table, record, b_lines, k, k_end, b_chain, 0).to(operands)
+        k = k_first + step * v.tile_k
+        a = _operand(table, record, a_lines, k, k_end, v.tile_k, a_chain, 1).to(operands)
+        b = _operand(table, record, b_lines, k, k_end, v.tile_k, b_chain, 0).to(operands)
         sums = tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype)
         if v.watched:
             a_least, b_least = tl.minimum(a_least, _size(a)), tl.minimum(b_least, _size(b))
@@ -60,10 +61,10 @@ def multiply(
     if v.watched and tl.minimum(tl.min(a_least), tl.min(b_least)) < _TINY:
         sums = tl.zeros_like(sums)
         for step in tl.range(steps * (v.tile_k // _SHORT_STEP), num_stages=1):
-            short = k_first + step * _SHORT_STEP + tl.arange(0, _SHORT_STEP)
-            left = _operand(table, record, a_lines, short, k_end, a_chain, 1).to(tl.float32)
-            right = _operand(table, record, b_lines, short, k_end, b_chain, 0).to(tl.float32)
-            sums = tl.dot(left, right, sums, input_precision="ieee")
+            short = k_first + step * _SHORT_STEP
+            left = _operand(table, record, a_lines, short, k_end, _SHORT_STEP, a_chain, 1)
+            right = _operand(table, record, b_lines, short, k_end, _SHORT_STEP, b_chain, 0)
+            sums = tl.dot(left.to(tl.float32), right.to(tl.float32), sums, input_precision="ieee")
 
     if v.split:
         places, inside = _partial(partial, record, batch, m, m_end, n, n_end, v)
@@ -120,16 +121,34 @@ def _tile(table, schedule, first_tile, v: tl.constexpr, locate: tl.constexpr):
 @triton.jit
 def _lines(record, batch, index, end, chain: tl.constexpr, dimension: tl.constexpr):
     """For each member of an operand, where its rows or columns start, and which are inside."""
-    lines = ()
-    for member in tl.static_range(1 + chain.steps()):
-        offsets, inside = along(record, index, end, chain.tensor(member), dimension)
-        lines += ((start(record, batch, chain.tensor(member)) + offsets, inside),)
+    if chain.format is not None:
+        lines = quantized_lines(record, batch, index, end, chain)
+    else:
+        lines = ()
+        for member in tl.static_range(1 + chain.steps()):
+            offsets, inside = along(record, index, end, chain.tensor(member), dimension)
+            lines += ((start(record, batch, chain.tensor(member)) + offsets, inside),)
     return lines
 
 
 @triton.jit
-def _operand(table, record, lines, k, k_end, chain: tl.constexpr, dimension: tl.constexpr):
-    """One step of K of A or B. Members are combined in float32 or wider."""
+def _operand(
+    table, record, lines, k, k_end,
+    depth: tl.constexpr, chain: tl.constexpr, dimension: tl.constexpr,
+):  # fmt: skip
+    """The step of A or B that starts at `k`, with K as its `dimension`."""
+    if chain.format is None:
+        x = _combined(table, record, lines, k + tl.arange(0, depth), k_end, chain, dimension)
+    else:
+        x = dequantized(record, lines, k, k_end, depth, chain)
+        if dimension == 0:
+            x = tl.trans(x)
+    return x
+
+
+@triton.jit
+def _combined(table, record, lines, k, k_end, chain: tl.constexpr, dimension: tl.constexpr):
+    """Members are combined in float32 or wider."""
     offsets, inside = along(record, k, k_end, chain.tensor(0), dimension)
     x = tl.load(lines[0][0] + offsets, lines[0][1] & inside, 0)
     for step in tl.static_range(chain.steps()):

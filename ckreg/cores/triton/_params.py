@@ -7,7 +7,7 @@ from ckreg.contracts._argument import Argument
 from ckreg.contracts._estimate import estimate_seconds
 from ckreg.contracts._family import Params
 from ckreg.contracts._targets import Target
-from ckreg.cores._capabilities import FLOATS, HALVES, general
+from ckreg.cores._capabilities import FLOATS, FORMATS, HALVES, general
 from ckreg.cores._gemm import Gemm, K, M, N
 from ckreg.cores.triton._variant import VECTOR_BYTES, arranged, cut_axis, vector_axis
 
@@ -15,8 +15,10 @@ from ckreg.cores.triton._variant import VECTOR_BYTES, arranged, cut_axis, vector
 _EFFICIENCY = {"v1": 0.3, "v3": 0.4}
 # By the parameter `takes`.
 _CAPABILITIES = {
-    "all": general(*FLOATS, "int8"),
-    "aligned": dataclasses.replace(general(*HALVES), a_steps=(), b_steps=("multiply",)),
+    "all": dataclasses.replace(general(*FLOATS, "int8"), a_formats=FORMATS, b_formats=FORMATS),
+    "aligned": dataclasses.replace(
+        general(*HALVES), a_steps=(), b_steps=("multiply",), a_formats=FORMATS, b_formats=FORMATS
+    ),
 }
 
 
@@ -35,7 +37,7 @@ class TritonParams(Params, frozen=True, tag_field="core", tag="triton"):
         if (reason := _CAPABILITIES[self.takes].refusal(gemm)) or self.takes == "all":
             return reason
         gemm = arranged(gemm)
-        if gemm.b_steps:
+        if gemm.b_steps and not gemm.b_format:
             return "b must be one tensor, or one multiplied by scales that are constant along K"
         for place, axes in (0, (K, M)), (gemm.b, (K, N)), (-1, (N, M)):
             if vector_axis(gemm, place, axes) is None:

@@ -17,6 +17,7 @@ import numpy as np
 from ckreg.contracts._elementwise import Step
 from ckreg.cores._codes import DTYPES, OPS
 from ckreg.cores._gemm import BATCH, Gemm, Integers, K, M, N
+from ckreg.formats._format import Format
 from ckreg.memory._dtypes import accumulator
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Access:
-    """One tensor: M by K, K by N or M by N."""
+    """One tensor: M by K, K by N or M by N. A member of a quantized B is N by K."""
 
     dtype: str
     address: int  # its word in a record
@@ -53,6 +54,17 @@ class Access:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """How an operand is quantized."""
+
+    name: str
+    packing: int  # values in a byte
+    rows: int
+    depth: int  # zero for all of K, whose size is then no reason to compile again
+    half_run: int  # as `Variant.gate_run`, if N takes each half of B's rows in turn
+
+
+@dataclass(frozen=True)
 class Chain:
     """A, B or E with its steps. A kernel can index a constant only through a method."""
 
@@ -60,6 +72,7 @@ class Chain:
     ops: tuple[str, ...]
     tensors: tuple[Access | None, ...]  # that the steps read
     numbers: int  # the word of the first step's alpha
+    format: Blocks | None = None
 
     def steps(self) -> int:
         return len(self.ops)
@@ -142,6 +155,8 @@ def vector_axis(
     extents, strides = gemm.extents[chosen], gemm.strides[chosen, place]
     read = np.concatenate([extents[:, gemm.modes(axis)] for axis in axes], axis=1).all(axis=1)
     extents, strides = extents[read], strides[read]
+    if format := {0: gemm.a_format, gemm.b: gemm.b_format}.get(place):
+        extents[:, gemm.modes(K)] //= format.per_byte
     length = VECTOR_BYTES // DTYPES[gemm.dtypes[place]].size
     if (gemm.addresses[chosen, place][read] % VECTOR_BYTES).any():
         return None
@@ -159,11 +174,19 @@ def vector_axis(
 def variant(gemm: Gemm, params: "TritonParams", tiles: int, split: bool, flushes: bool) -> Variant:
     """If the matrix instructions take subnormal values for zero, float32's are used instead: for
     float16 always, since most weights hold some, and for bfloat16 where a tile does."""
-    a, e = gemm.dtypes[0], gemm.dtypes[-1]
+    a, e = gemm.multiplied_as, gemm.dtypes[-1]
     operands = "float32" if flushes and a == "float16" else a
     count, modes = gemm.strides.shape[1:]
     a_words, b_words, e_words = (2 * len(s) for s in (gemm.a_steps, gemm.b_steps, gemm.epilogue))
     largest = max(tiles * params.tile_m, _sizes(gemm).max())
+    if gemm.a_format:
+        a_chain = _quantized(gemm, 0, M, gemm.a_format)
+    else:
+        a_chain = _chain(gemm, 0, (M, K), gemm.a_steps, 1, 0)
+    if gemm.b_format:
+        b_chain = _quantized(gemm, gemm.b, N, gemm.b_format)
+    else:
+        b_chain = _chain(gemm, gemm.b, (K, N), gemm.b_steps, gemm.b + 1, a_words)
     return Variant(
         tile_m=params.tile_m,
         tile_n=params.tile_n,
@@ -178,8 +201,8 @@ def variant(gemm: Gemm, params: "TritonParams", tiles: int, split: bool, flushes
         gate_run=_gate_run(gemm) if gemm.gate else 0,
         first_record=a_words + b_words + e_words,
         record_words=_EXTENTS + modes + count * (1 + modes),
-        a=_chain(gemm, 0, (M, K), gemm.a_steps, 1, 0),
-        b=_chain(gemm, gemm.b, (K, N), gemm.b_steps, gemm.b + 1, a_words),
+        a=a_chain,
+        b=b_chain,
         e=_chain(gemm, count - 1, (M, N), gemm.epilogue, gemm.first_d, a_words + b_words),
     )
 
@@ -194,9 +217,30 @@ def _chain(
     return Chain(first, tuple(step.op for step in steps), tensors, numbers)
 
 
+def _quantized(gemm: Gemm, place: int, rows: int, format: Format) -> Chain:
+    def of_blocks(member: int) -> Access:
+        """Indexed by block. The first mode of an axis has the stride of the whole."""
+        address = _address(gemm, member)
+        modes = (gemm.modes(axis).start for axis in (BATCH, rows, K))
+        axes = (Axis("strided", 1, 1, _EXTENTS + mode, address + 1 + mode) for mode in modes)
+        return Access(gemm.dtypes[member], address, 1, *axes)
+
+    steps = gemm.b_steps if place else gemm.a_steps
+    others = tuple(of_blocks(place + 1 + step) for step in range(len(steps)))
+    depth = 0 if format.name == "int8" else format.block[1]
+    half_run = _gate_run(gemm) if rows == N and gemm.gate == "halves" else 0
+    blocks = Blocks(format.name, format.per_byte, format.block[0], depth, half_run)
+    values = _access(gemm, place, (rows, K), may_be_thin=False)
+    return Chain(values, tuple(step.op for step in steps), others, 0, blocks)
+
+
+def _address(gemm: Gemm, place: int) -> int:
+    return int(_EXTENTS + gemm.extents.shape[1] * (place + 1) + place)
+
+
 def _access(gemm: Gemm, place: int, axes: tuple[int, int], may_be_thin: bool) -> Access:
     """A tensor that `may_be_thin` is loaded as one row or column where it is broadcast."""
-    address = _EXTENTS + gemm.extents.shape[1] * (place + 1) + place
+    address = _address(gemm, place)
     along = vector_axis(gemm, place, axes[::-1])
     length = 1 if along is None else VECTOR_BYTES // DTYPES[gemm.dtypes[place]].size
 
