@@ -36,6 +36,7 @@ _PARTS = {
     "threads": "a product on the CPU beside other threads and processes",
     "layer": "a whole layer of experts beside transformers'",
     "fused": "that layer on the CPU in one call, beside its parts and the memory's speed",
+    "generate": "a pretrained model's tokens a second in each format; only if it is named",
 }
 
 
@@ -50,7 +51,7 @@ def main(arguments: list[str]) -> None:
             "random": workloads.random_set(device, seed=options.seed),
             "scaling": workloads.scaling(device),
         }
-        for part in options.parts or _PARTS:
+        for part in options.parts or [each for each in _PARTS if each != "generate"]:
             if part in sets:
                 results = _contests(part, sets[part], device, options)
                 records += [
@@ -76,9 +77,13 @@ def main(arguments: list[str]) -> None:
                     threads.main()
             elif part == "fused":
                 if device == "cpu":
-                    from benchmarks import fused_layer  # only these two parts need transformers
+                    from benchmarks import fused_layer  # only these last parts need transformers
 
                     fused_layer.main()
+            elif part == "generate":
+                from benchmarks import generate
+
+                generate.main(device, options.model, options.only, options.compile)
             else:
                 from benchmarks import expert_layer
 
@@ -100,6 +105,10 @@ def _options(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--count", type=int, default=200, help="of problems, for cliffs")
     parser.add_argument("--instances", action="store_true", help="time each supporting instance")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument(
+        "--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="for generate"
+    )
+    parser.add_argument("--compile", action="store_true", help="generate's decoding")
     parser.add_argument("--json", type=Path, metavar="FILE", help="keep the workloads' times")
     options = parser.parse_args(arguments)
     if unknown := [part for part in options.parts if part not in _PARTS]:

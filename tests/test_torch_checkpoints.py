@@ -10,7 +10,6 @@ import ckreg
 
 torch = pytest.importorskip("torch", reason="needs torch")
 transformers = pytest.importorskip("transformers", reason="needs transformers")
-pytest.importorskip("accelerate", reason="transformers needs accelerate for these")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 from test_torch_experts import MODELS, SIZES  # noqa: E402
@@ -23,7 +22,7 @@ from ckreg.torch import from_awq, from_gptq  # noqa: E402
 load = transformers.AutoModelForCausalLM.from_pretrained
 WIDE = {"hidden_size": 256, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 1}
 OTHERS = {
-    "qwen3_moe": {"num_experts": 12, "moe_intermediate_size": 128},
+    "qwen3_moe": {"num_experts": 11, "moe_intermediate_size": 128},
     "deepseek_v3": {
         "num_hidden_layers": 2,
         "first_k_dense_replace": 1,
@@ -40,6 +39,8 @@ TOKENS = torch.arange(18).view(2, 9)
 
 def write(folder, name, method, quantize, stacked=False, **sizes):
     """A small model, with `quantize(key, weight)` in the place of each tensor that it takes."""
+    pytest.importorskip("transformers", "5.27")
+    pytest.importorskip("accelerate", reason="transformers needs accelerate for these")
     torch.manual_seed(0)
     sizes = SIZES | WIDE | (MODELS | OTHERS)[name] | sizes
     model = transformers.AutoModelForCausalLM.from_config(
@@ -206,6 +207,9 @@ def test_compressed_tensors_int4(device, tmp_path, weights, growth):
     compressor, floats = BaseCompressor.get_value_from_registry("pack-quantized"), {}
 
     def quantize(key, x):
+        floats[key] = x
+        if "layers.1.mlp" in key:  # one that the recipe left out
+            return None
         groups = x.unflatten(1, (-1, weights.get("group_size", x.shape[1])))
         scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights)
         state = {"weight": x, "weight_scale": scale, "weight_zero_point": zero}
@@ -213,8 +217,8 @@ def test_compressed_tensors_int4(device, tmp_path, weights, growth):
         floats[key] = compressor.decompress(state, scheme)["weight"]
         return {key.removesuffix("weight") + name: x for name, x in state.items()}
 
-    write(tmp_path, "qwen3_moe", method, quantize)
-    write(tmp_path / "floats", "qwen3_moe", None, lambda key, _: {key: floats[key]})
+    write(tmp_path, "qwen3_moe", method, quantize, num_hidden_layers=2)
+    write(tmp_path / "floats", "qwen3_moe", None, lambda k, _: {k: floats[k]}, num_hidden_layers=2)
     assert_runs_as_stored(tmp_path, device, load(tmp_path / "floats"), growth)
 
 

@@ -180,6 +180,14 @@ def test_a_router_that_is_a_linear_layer_stays_exact():
     assert [key for key in model.state_dict() if "codes" in key] == ["gate_proj.weight_codes"]
 
 
+def test_a_layer_that_accelerate_has_hooked_is_not_expanded(monkeypatch):
+    hooks = pytest.importorskip("accelerate.hooks", reason="needs accelerate")
+    layer, x = hooks.add_hook_to_module(torch.nn.Linear(8, 4), hooks.ModelHook()), torch.randn(8)
+    expected = layer(x)
+    monkeypatch.setattr(ckreg.Quantized, "dequantize", None)
+    assert relative_error(convert(layer, "int8")(x), expected) < ROUNDED
+
+
 @each_pair
 def test_casts_moves_and_copies_keep_every_bit(device, name, format):
     model, tokens = small_model(name, "cpu")
@@ -329,12 +337,12 @@ def test_an_adapter_that_came_first_is_kept_and_saved(tmp_path):
     assert_close(fresh(tokens).logits, adapted(tokens).logits)
 
 
-@pytest.mark.parametrize("format", [None, "int4"])
 @torch.no_grad()
-def test_compiled_with_a_static_cache(device, format):
+def test_compiled_with_a_static_cache(device):
     torch.compiler.reset()
-    model, tokens = small_model("gpt_oss" if format else "qwen3_moe", device)
-    convert(model, format)
+    model, tokens = small_model("qwen3_moe", device)
+    convert(model.model, "int4")
+    convert(model)  # the head stays in floats
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache = {name: transformers.StaticCache(model.config, max_cache_len=16)}
     step = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -94,6 +94,8 @@ def autograd_kernel(rules: Rules, op: Any, record: Callable[..., Any]) -> Callab
     def kernel(keys: Any, *inputs: Any) -> Any:
         keys, tensors = keys & torch._C._after_autograd_keyset, rules.tensors(inputs)
         if keys.highestPriorityTypeId() in _BACKENDS:  # the dispatcher has nothing more to add
+            if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+                return rules.launch(*inputs)  # as compiled inference calls it
             return record(rules.launch, inputs, *tensors)
 
         def below(*inputs: Any) -> Any:

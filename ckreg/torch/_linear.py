@@ -1,5 +1,6 @@
 """Dense layers on ckreg's kernels."""
 
+import types
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ class Linear(_weights.Holder, torch.nn.Linear):
     and take it for floats."""
 
     _suffix = "_codes"
+    is_transposed = False  # a missing attribute of a module takes microseconds to miss
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and name in self._formats:
@@ -28,27 +30,30 @@ class Linear(_weights.Holder, torch.nn.Linear):
         super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            raise ArgumentTypeError(f"the input is {x.dtype}; expected floating point")
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
+        shape, bias = x.shape, self.bias
+        if not shape or shape[-1] != self.in_features:
             raise ArgumentError(
-                f"the input has shape {list(x.shape)}; expected [...,{self.in_features}]"
+                f"the input has shape {list(shape)}; expected [...,{self.in_features}]"
             )
-        bias = self.bias
         if not self._formats:
             if not x.is_cpu:  # where torch's own library is as fast
                 return super().forward(x)
             ds = [] if bias is None else [bias]
             return contract("...k,nk->...n", x, self.weight, ds=ds, epilogue=["add"] * len(ds))
         x = autocast(x)
-        rows = in_16_bits(x).flatten(0, -2) if x.ndim > 1 else in_16_bits(x)[None]
-        y = _product.call(rows, _weights.read(self, "weight"), None, bias, x.dtype)
-        return y.view(*x.shape[:-1], self.out_features)
+        if not (dtype := x.dtype).is_floating_point:
+            raise ArgumentTypeError(f"the input is {dtype}; expected floating point")
+        rows = in_16_bits(x.flatten(0, -2) if len(shape) > 1 else x[None])
+        y = _product.call(rows, _weights.read(self, "weight"), None, bias, dtype)
+        return y.view(*shape[:-1], self.out_features)
 
 
 def adopt(layer: torch.nn.Linear) -> None:
     """In place, so that its hooks and every reference to it carry over."""
     layer.__class__ = Linear
+    # accelerate's hook keeps the method that it found, which would expand the weight at each call.
+    if getattr(vars(layer).get("_old_forward"), "__func__", None) is torch.nn.Linear.forward:
+        layer._old_forward = types.MethodType(Linear.forward, layer)
 
 
 def untie(model: Any) -> None:

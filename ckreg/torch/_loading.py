@@ -27,6 +27,8 @@ from ckreg.torch import _experts, _foreign, _linear, _saving, _weights
 def register() -> None:
     auto.register_quantization_config("ckreg")(Description)
     auto.register_quantizer("ckreg")(Quantizer)
+    if not hasattr(HfQuantizer, "get_load_operations"):
+        return  # older loaders cast some codes, and drop zeros, before a step can see them
     usual = modeling_utils.get_hf_quantizer
 
     # It has no hook between reading the configuration and choosing the quantizer.
@@ -205,7 +207,7 @@ class _Keep(ConversionOps):
 
     def convert(self, tensors: dict[str, Any], **context: Any) -> dict[str, Any]:
         model, path = context["model"], context["full_layer_name"]
-        pieces = _foreign.pieces(tensors, context["source_patterns"])
+        steps, pieces = self.steps, _foreign.pieces(tensors, context["source_patterns"])
         if any(map(_foreign.is_quantized, pieces)):
             if (q := self._joined(model, path, pieces)) is not None:
                 _hold(model, path, q, _foreign.activations(self.method))
@@ -217,7 +219,10 @@ class _Keep(ConversionOps):
                 warnings.warn(
                     "ckreg has no format for these experts, so they are expanded", stacklevel=1
                 )
-        for step in self.steps:
+        elif self.expands and len(steps) > 1:  # its step would drop experts that are floats
+            steps, dtype = steps[1:], model.get_parameter(path).dtype
+            tensors = {key: [x.to(dtype) for x in each] for key, each in tensors.items()}
+        for step in steps:
             tensors = step.convert(tensors, **context)
         return tensors
 

@@ -12,6 +12,7 @@ import ckreg
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg._forks import import_late
 from ckreg.torch import _adapters, _experts, _linear, _saving, _weights
+from ckreg.torch._parallel import ExpertParallel
 
 # A small error in a router's logits sends a token to another expert.
 _ROUTER = re.compile(r"(^|[._])(router|gate)($|\.)")
@@ -142,7 +143,7 @@ def _convert(
         _linear.adopt(layer)
     for module, name in weights:
         floats, turned = getattr(module, name).detach(), getattr(module, "is_transposed", False)
-        floats = module._part(floats) if _experts.is_parallel(module) else floats
+        floats = module._part(floats) if isinstance(module, ExpertParallel) else floats
         _weights.hold(module, name, _weights.rounded(floats, turned, *rounding))
     for module in *experts, *layers.values():
         if format in _weights.formats(module).values():
@@ -156,7 +157,7 @@ def _convert(
 def _holds_floats(module: Module, name: str, on_meta: bool = False) -> bool:
     weight: Any = getattr(module, name, None)
     return (
-        (type(weight) is Parameter or _experts.is_parallel(module))
+        (type(weight) is Parameter or isinstance(module, ExpertParallel))
         and weight.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
         and (on_meta or not weight.is_meta)
         and not hasattr(module, f"{name}_scale")
@@ -166,7 +167,7 @@ def _holds_floats(module: Module, name: str, on_meta: bool = False) -> bool:
 def _check_convertible(module: Module, name: str, format: str) -> None:
     weight = getattr(module, name)
     k = weight.shape[-2 if getattr(module, "is_transposed", False) else -1]
-    if type(weight) is not Parameter and not _experts.is_parallel(module):
+    if type(weight) is not Parameter and not isinstance(module, ExpertParallel):
         fault = f"is a {type(weight).__name__}; expected an ordinary Parameter"
     elif hasattr(module, f"{name}_scale"):
         fault = f"is {weight.dtype}, but has scales already"

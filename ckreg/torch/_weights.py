@@ -25,7 +25,7 @@ class Weight(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [x for x in (self.values, self.scales, self.zeros) if x is not None]
+        return list(self[: 1 if self.scales is None else 2 if self.zeros is None else 3])
 
     @property
     def shape(self) -> tuple[int, ...]:
