@@ -14,6 +14,7 @@ from benchmarks import (
     cliffs,
     contest,
     everyday,
+    formats,
     fusion,
     host_time,
     science,
@@ -36,6 +37,7 @@ _PARTS = {
     "threads": "a product on the CPU beside other threads and processes",
     "layer": "a whole layer of experts beside transformers'",
     "fused": "that layer on the CPU in one call, beside its parts and the memory's speed",
+    "formats": "a layer of experts in each quantized format, beside bfloat16",
     "generate": "a pretrained model's tokens a second in each format; only if it is named",
 }
 
@@ -66,6 +68,8 @@ def main(arguments: list[str]) -> None:
                 science.main(device, options.only)
             elif part == "cliffs":
                 cliffs.main(device, options.seed, options.count, options.only, options.instances)
+            elif part == "formats":
+                formats.main(device, options.only)
             elif part == "fusion":
                 fusion.main(device)
             elif part == "choice":

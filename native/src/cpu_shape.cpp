@@ -78,7 +78,7 @@ Method Shape::streaming_method() const {
 
 bool Shape::streams(const TileCore& core) const {
   if (!core.strip_rows) return true;
-  if (rows > core.stream_rows) return false;
+  if (rows > core.stream_rows || (blocked && rows > core.decoded_rows)) return false;
   if (streaming_method() == Method::scaled_vectors)
     return rows <= 6 && columns >= 4 * core.lanes && is_contiguous(right_columns);
   // A dot product ends in a sum across lanes, which a short K does not repay. Each pass reads the

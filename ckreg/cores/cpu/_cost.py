@@ -24,7 +24,9 @@ _ZEN_4_FAMILY = "(25/"
 _LANES = (2, 4, 8, 16)  # of float32 or float64
 _ROW_SPREAD = (0.4, 0.8, 1.8)  # of the experts' rows, around their mean
 _STREAM_ROWS = 32
-_DECODED_ROWS = {4: 0, 8: 4, 16: 8}  # the same for quantized weights, by the lanes of float32
+# The same for weights that are decoded in registers, and for those that meet int8 rows.
+_DECODED_ROWS = {"cpu-generic": 0, "cpu-avx2": 4, "cpu-avx512": 12, "cpu-avx512bf16": 16}
+_ROUNDED_ROWS = 6
 _SHORTEST_RUN = 3  # that is moved in vectors
 _SHARED_WORK = 2e6  # multiply-adds of float32, from which threads share a launch
 _CACHE_LINE = 64
@@ -142,6 +144,7 @@ class Costs:
         rounds = _rounds(gemm) and target.name != "cpu-generic"
         isa = target.name.removesuffix("bf16") if rounds else target.name
         self._decodes = rounds or b not in (None, "int8")
+        self._decoded_rows = _ROUNDED_ROWS if rounds else _DECODED_ROWS[isa]
         self._decoding: float = getattr(c, f"decode_{_decoder(isa, b, rounds)}")
         self._turns = not gemm.gate and not self._decodes and a in (None, "int8")
         self._spread = _ROW_SPREAD if gemm.ragged else (1.0,)
@@ -211,7 +214,7 @@ class Costs:
         return [turned, plain] if e.outer.first else [plain, turned]
 
     def _streams(self, shape: _Shape) -> bool:
-        if self._bytes or (self._decodes and shape.rows > _DECODED_ROWS[self._float_lanes]):
+        if self._bytes or (self._decodes and shape.rows > self._decoded_rows):
             return False
         if shape.right.inner.first:
             gathers = not shape.left.inner.first and shape.rows > 2 and shape.columns < 256

@@ -98,8 +98,7 @@ void compute_quantized_tile(const Tile& tile, const Scratch& scratch) {
     const auto method = tile.method == Method::packed ? integer_method_for<RoundedPanels>
                                                       : integer_method_for<QuantizedStream>;
     compute_quantized(tile, method(tile), scratch);
-  } else if (tile.method == Method::dot_products &&
-             is_contiguous(tile.member(tile.right).columns)) {
+  } else if (streams_quantized(tile)) {
     constexpr Word kWord = kPaired ? Word::pair : Word::single;
     compute_quantized(tile, method_for<QuantizedStream, kWord>(tile), scratch);
   } else {
@@ -110,9 +109,9 @@ void compute_quantized_tile(const Tile& tile, const Scratch& scratch) {
 template <class Params, bool kRounds>
 inline constexpr TileCore kQuantizedCore = [] {
   TileCore core = kTileCore<float, Params>;
-  if constexpr (kDecodedRows > 0) core.compute = compute_quantized_tile<Params, kRounds>;
+  if constexpr (decoded_rows(kRounds) > 0) core.compute = compute_quantized_tile<Params, kRounds>;
   core.rounds = kRounds;
-  core.stream_rows = lesser(core.stream_rows, kDecodedRows);
+  core.decoded_rows = decoded_rows(kRounds);
   return core;
 }();
 
@@ -120,7 +119,8 @@ inline constexpr TileCore kQuantizedCore = [] {
 template <class Params>
 const TileCore& float_core(const Problem& problem, bool may_be_int8) {
   if (may_be_int8 && may_round(problem)) return kQuantizedCore<Params, true>;
-  return is_blocked(problem, kB) ? kQuantizedCore<Params, false> : kTileCore<float, Params>;
+  const bool bytes = problem.dtype(problem.operand(kB)) == DType::i8;
+  return bytes ? kQuantizedCore<Params, false> : kTileCore<float, Params>;
 }
 
 // A family that has no quantized operands compiles sooner without their own kernels.

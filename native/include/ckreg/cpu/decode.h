@@ -65,6 +65,14 @@ struct alignas(64) Fp8Table {
   }
 };
 
+template <int kFirst, int... kIndex>
+CKREG_INLINE Halves half_of(Shorts x) {
+  if constexpr (sizeof...(kIndex) == kLanes<float>)
+    return __builtin_shufflevector(x, x, (kFirst + kIndex)...);
+  else
+    return half_of<kFirst, kIndex..., sizeof...(kIndex)>(x);
+}
+
 // 2^-8 of the fp8 in each high byte, as float16. Only a NaN carries when one is added to it.
 CKREG_INLINE Shorts fp8_as_float16(Shorts x) {
   x = bits_as<Shorts>(bits_as<Vec<int16_t>>(x) >> 1);
@@ -74,13 +82,14 @@ CKREG_INLINE Shorts fp8_as_float16(Shorts x) {
 template <Code kCode, Word kWord>
 struct Decoder {
   static constexpr Word kForm = kWord;
-  static constexpr bool kHasZeros = kCode == Code::int4_with_zeros;
+  static constexpr bool kHasBlocks = kCode != Code::int8,
+                        kHasZeros = kCode == Code::int4_with_zeros;
   static constexpr bool kPacked = kCode != Code::int8 && kCode != Code::fp8;
   static constexpr int kDepth = kPacked ? 8 : 4;
   static constexpr int kWords = kDepth / (kWord == Word::single   ? 1
                                           : kWord < Word::nibbles ? 2
                                                                   : 4);
-  static constexpr bool kLooksUp = kWord <= Word::pair && CKREG_VECTOR_BYTES == 64;
+  static constexpr bool kLooksUp = kPacked && kWord <= Word::pair && CKREG_VECTOR_BYTES == 64;
 
   // A value is (what is decoded - kOffset) * kUnit. The offset makes bytes unsigned.
   static constexpr int kOffset = kWord < Word::nibbles  ? 0
@@ -97,11 +106,8 @@ struct Decoder {
   static CKREG_INLINE Lanes word(Lanes raw, int j, [[maybe_unused]] Bytes zeros = Bytes{}) {
     if constexpr (kCode == Code::fp8) {
       return fp8_word(raw, j);
-    } else if constexpr (kCode == Code::int8 && kWord == Word::bytes) {
-      return raw ^ 0x80808080;
     } else if constexpr (kCode == Code::int8) {
-      static_assert(kWord == Word::shorts);
-      return bits_as<Lanes>(bits_as<Vec<int16_t>>(bits_as<Shorts>(raw) << (j ? 0 : 8)) >> 8);
+      return int8_word(raw, j);
     } else if constexpr (kLooksUp && !kHasZeros) {
       return by_table(raw >> 4 * j);
     } else {
@@ -167,6 +173,21 @@ struct Decoder {
     return 2 * i % kLanes<uint16_t> + i / kLanes<float>;
   }
 
+  static constexpr int byte_of_pair(int word, int half) {
+    return half / 2 * 4 + word + half % 2 * 2;
+  }
+
+  static CKREG_INLINE Lanes int8_word(Lanes raw, int j) {
+    static_assert(kWord != Word::nibbles);
+#if CKREG_PAIRED
+    if constexpr (kWord == Word::pair)
+      return bits_as<Lanes>(pair_bytes<byte_of_pair>(bits_as<Vec<float>>(raw)).vectors[j]);
+#endif
+    if constexpr (kWord == Word::single) return by_converting(bits_as<Bytes>(raw), j);
+    if constexpr (kWord == Word::bytes) return raw ^ 0x80808080;
+    return bits_as<Lanes>(bits_as<Vec<int16_t>>(bits_as<Shorts>(raw) << (j ? 0 : 8)) >> 8);
+  }
+
   static CKREG_INLINE Lanes fp8_word(Lanes raw, int j) {
 #if CKREG_PAIRED
     if constexpr (kWord == Word::pair) {
@@ -184,8 +205,7 @@ struct Decoder {
 #endif
     const auto stored = bits_as<Shorts>(raw), sorted = shuffle<evens_then_odds>(stored, stored);
     const Shorts both = fp8_as_float16(j % 2 ? sorted & 0xff00 : sorted << 8);
-    return bits_as<Lanes>(from_float16(
-        load_as<Halves>(reinterpret_cast<const char*>(&both) + j / 2 * sizeof(Halves))));
+    return bits_as<Lanes>(from_float16(j < 2 ? half_of<0>(both) : half_of<kLanes<float>>(both)));
   }
 };
 

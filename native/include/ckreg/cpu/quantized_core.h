@@ -19,14 +19,15 @@ template <template <class> class Method, Code kCode, Word kWord>
 inline constexpr QuantizedMethod kMethod{Method<Decoder<kCode, kWord>>::pack_left,
                                          Method<Decoder<kCode, kWord>>::multiply};
 
-// `kOther` is for the format of 8 bits that goes with such words.
-template <template <class> class Method, Word kWord, Word kOther = kWord>
+template <template <class> class Method, Word kWord, Word kForInt8 = kWord>
 QuantizedMethod method_for(const Tile& tile) {
   const Code code = Quantized(tile, tile.right, tile.batch).code;
   if (code == Code::mxfp4) return kMethod<Method, Code::mxfp4, kWord>;
   if (code == Code::int4) return kMethod<Method, Code::int4, kWord>;
   if (code == Code::int4_with_zeros) return kMethod<Method, Code::int4_with_zeros, kWord>;
-  return kMethod < Method, kWord <= Word::pair ? Code::fp8 : Code::int8, kOther > ;
+  if constexpr (kWord <= Word::pair)
+    if (code == Code::fp8) return kMethod<Method, Code::fp8, kWord>;
+  return kMethod<Method, Code::int8, kForInt8>;
 }
 
 template <template <class> class Method>
@@ -84,6 +85,16 @@ inline void compute_quantized(const Tile& tile, QuantizedMethod method, const Sc
   for (int part = 0; part < parts; ++part)
     redo_unless_finite(part ? ups : tile, sums + part * apart, scratch);
   if (!tile.split_sums) finish_tile(tile, sums, scratch);
+}
+
+// Whether a tile of unrounded rows is one for QuantizedStream. With more rows than a pass takes,
+// the other core keeps its converted int8 for the next pass.
+inline bool streams_quantized(const Tile& tile) {
+  const Matrix right = tile.member(tile.right);
+  if (tile.method != Method::dot_products || !is_contiguous(right.columns)) return false;
+  return tile.right.is_blocked() ||
+         (right.type == DType::i8 && tile.right.members == 1 && tile.right.axis == kN &&
+          tile.rows.size() <= kLanes<float> / 4);
 }
 
 // Whether B is integers that lie along K, and this processor has dot products for them.

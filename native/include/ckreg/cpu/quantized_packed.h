@@ -9,7 +9,7 @@
 namespace ckreg::cpu::inline CKREG_ISA {
 
 inline constexpr int kRoundedRows = CKREG_VECTOR_BYTES == 64 ? 6 : 4;
-inline constexpr int kRoundedVectors = CKREG_VECTOR_BYTES == 64 ? 4 : 2;
+inline constexpr int kRoundedVectors = 2;
 inline constexpr int kRoundedColumns = kRoundedVectors * kLanes<float>;
 
 template <Word kWord>

@@ -187,6 +187,7 @@ struct TileCore {
   int packing_bytes;              // of room, for each element that is packed
   int strip_rows, panel_columns;  // the register tile; zero if the instance only streams
   int stream_rows;                // slices with more rows than this are packed
+  int decoded_rows;               // the same, if it is less, with blocks
   bool rounds;                    // A is multiplied as int8, in blocks
   void (*compute)(const Tile&, const Scratch&);
   // Adds the splits' sums, which are `stride` elements apart, and writes E.
