@@ -12,6 +12,7 @@ from support import assert_equal, bfloat16, factory, run_alone, whole
 
 import ckreg
 from ckreg.checking._samples import samples
+from ckreg.checking._verify import Expected
 from ckreg.cores import FORMAT_FEATURES
 from ckreg.problems import ExpertLayerProblem, GroupedGemmFixedNKProblem, GroupedGemmProblem
 from ckreg.tuning._keys import key_of
@@ -282,6 +283,32 @@ def test_references_are_those_of_the_dequantized_operands(format, block, zeros):
         small, places = ours.allocated()._thinned()
         expected = [each[place] for each, place in zip(theirs.reference(), places, strict=True)]
         np.testing.assert_allclose(small.reference(), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("activations", [None, "int8", "fp8"])
+@pytest.mark.parametrize("equal", [False, True])
+def test_a_layers_bound_allows_its_roundings_and_not_a_wrong_result(activations, equal):
+    def rounded(x, format=None):
+        x = x.astype(bfloat16).astype(np.float32)
+        return (
+            ckreg.quantize(x, format, (1, 128 if format == "fp8" else 512)).dequantize()
+            if format
+            else x
+        )
+
+    x, up, down = rounded(normal(8, 512)), normal(1, 1024, 512) / 22, normal(1, 512, 512) / 22
+    if equal:  # so that every rounding errs the same way
+        x, up, down = (np.full_like(each, 0.01) for each in (x, up, down))
+        x[:, 0] = 0.37
+    up, down = (ckreg.quantize(w, "fp8").mT for w in (up, down))
+    operands = x.astype(bfloat16), up, down, np.zeros((8, 1), int), f32(8, 1)
+    expected = Expected(ckreg.ExpertLayer(*operands, activations=activations, out_dtype="float32"))
+    gate, other = np.split(rounded(x, activations) @ rounded(up[0].dequantize()), 2, axis=1)
+    hidden = rounded(gate / (1 + np.exp(-gate)) * other, activations)
+    y = rounded(hidden @ rounded(down[0].dequantize()))
+    assert not expected.mistake([y])
+    if not equal:
+        assert expected.mistake([-y if activations else 0.8 * y])
 
 
 def test_keys_tell_formats_apart_and_int8_keeps_its_own():

@@ -192,7 +192,7 @@ def test_samples_in_allocations_of_the_exact_size(device, schema):
 @each_format
 @pytest.mark.parametrize("rounded", [False, True])
 def test_the_error_of_a_layer(device, format, rounded):
-    """The bound of a layer is that of the worst case, far above what independent roundings give."""
+    """A token's whole error can be held far closer than the bound holds each of its elements."""
     hidden, inner, experts = 384, 320 if format["name"] == "mxfp4" else 256, 3
     activations = ("fp8" if format["name"] == "fp8" else "int8") if rounded else None
     up, down = (

@@ -206,7 +206,9 @@ class ExpertLayer(Argument):
 
     def error_bound(self) -> list[Array | float]:
         stored = import_late("ml_dtypes").finfo(NUMPY[self.x.dtype])
-        precision = _reference.Precision(np.finfo(self.accumulator), stored, self.activations)
+        quantized = bool(self.activations or any(self._formats))
+        sums = np.finfo(self.accumulator)
+        precision = _reference.Precision(sums, stored, self.activations, independent=quantized)
         return [self._evaluate(precision)[1]]
 
     @np.errstate(all="ignore")

@@ -11,6 +11,7 @@ from ckreg.operations._quantized import dequantized, few_columns, rows_of
 from ckreg.operations.expert_layer._nonlinearity import Nonlinearity, evaluate
 
 _FP8_SUMS = 2.0**-7  # the error of a block's sum, of which fp8's instructions keep about 13 bits
+_MARGIN = 4  # times the worst error of a rounding is seven of its standard deviations
 
 
 class Linear(NamedTuple):
@@ -33,11 +34,16 @@ class Linear(NamedTuple):
 
 
 class Precision(NamedTuple):
-    """Two `finfo`s, and the format to which the rows of each product may be rounded."""
+    """Two `finfo`s, and the format to which the rows of each product may be rounded.
+
+    Were every rounding of quantized operands to err the same way, through both products, the error
+    would exceed the result, and no result could be wrong. So they are taken to be `independent`.
+    """
 
     sums: Any
     stored: Any
     activations: str | None
+    independent: bool
 
     def after_rounding(self, x: Array, error: Any) -> Any:
         unit, least = float(self.stored.eps) / 2, float(self.stored.smallest_normal)
@@ -47,9 +53,18 @@ class Precision(NamedTuple):
         """No block's scale is larger than that of its row."""
         size = abs(x) + error
         largest = size.max(axis=1, keepdims=True, initial=0)
-        if self.activations == "int8":
-            return self.after_rounding(x, error + largest / 254)
-        return self.after_rounding(x, error + (2**-4 + _FP8_SUMS) * size + largest / 448 * 2**-10)
+        own = largest / 254
+        if self.activations == "fp8":
+            own = (2**-4 + _FP8_SUMS) * size + largest / 448 * 2**-10
+        return self.after_rounding(x, error + own)
+
+    def through(self, x: Array, x_error: Array, other: Array) -> Array:
+        """What the error of `x` adds to `x @ other`."""
+        if not self.independent:
+            return np.asarray(x_error @ abs(other))
+        # Equal values, or truncation, may still make all err upwards, or all towards zero.
+        alike = np.maximum(abs(x_error @ other), abs(np.copysign(x_error, x) @ other))
+        return np.asarray(np.maximum(np.sqrt(x_error**2 @ other**2), alike))
 
 
 def expert(
@@ -61,7 +76,7 @@ def expert(
     if precision is None:
         return _apply(down, hidden, None, None)
     y, error = _apply(down, hidden, precision.after_rounding(hidden, error), precision)
-    return y, precision.after_rounding(y, error)
+    return y, precision.after_rounding(y, _MARGIN * error if precision.independent else error)
 
 
 def _apply(
@@ -74,14 +89,19 @@ def _apply(
             x_error = precision.in_eight_bits(x, 0.0 if x_error is None else x_error)
         # Rounding errors mostly cancel, except that matrix instructions truncate their sums.
         slack = float(precision.sums.eps) * (4 + 2 * math.sqrt(k) + k / 16) * abs(x)
-        slack = slack if x_error is None else slack + x_error
     for columns in few_columns(k, n):
         weight = linear.columns(columns)
         y[:, columns] = x @ weight
         if precision:
             error[:, columns] = slack @ abs(weight)
+            rounding: Any = 0.0
             if linear.scale is not None:  # it may be rounded to the matrix instruction's type
-                error[:, columns] += (abs(x) + slack) @ precision.after_rounding(weight, 0.0)
+                rounding = precision.after_rounding(weight, 0.0)
+                error[:, columns] += precision.through(weight.T, rounding.T, x.T).T
+            if x_error is not None:
+                error[:, columns] += precision.through(
+                    x, x_error, weight + np.copysign(rounding, weight)
+                )
     if linear.bias is not None:
         bias = linear.bias.astype(np.float64)
         if precision:
