@@ -137,6 +137,14 @@ def test_zeros_infinities_and_nothing(library, format, block, zeros):
         assert rounded(np.zeros(shape, np.float32)).shape == shape
 
 
+def test_subnormal_float16_keeps_its_size():
+    w = (np.arange(-20, 21)[:, None] * [2.0**-24, 0]).astype(np.float16)
+    for zeros in False, True:
+        np.testing.assert_allclose(
+            ckreg.quantize(w, "int4", zeros=zeros).dequantize(), w, rtol=0.15
+        )
+
+
 def test_quantize_needs_little_memory_and_no_torch():
     w = np.broadcast_to(normal(1024), (2, 4096, 1024))
     tracemalloc.start()

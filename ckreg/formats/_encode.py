@@ -122,6 +122,8 @@ def _divide(x: Any, scales: Any, scale_type: Any) -> Any:
     xp, device = library_of(x), x.device
     scales = xp.asarray(scales, dtype=xp.float32, device=device)
     stored = xp.where(xp.isfinite(scales), scales, math.nan)
+    if scale_type is xp.float16:  # a subnormal one is rounded up, or its block would be clipped
+        stored += 0.49 * 2.0**-24
     stored = xp.asarray(stored, dtype=scale_type, device=device)
     scales = xp.asarray(stored, dtype=xp.float32, device=device)
     x /= xp.where(scales == 0, 1, scales)
