@@ -120,7 +120,7 @@ def contestants(layer: Layer, experts: Any, tokens: int, backward: bool) -> dict
 def check(calls: Mapping[str, Any]) -> None:
     """It also warms them up."""
     ours = calls["ckreg"]()
-    for peer in PEERS:
+    for peer in [name for name in calls if name != "ckreg"]:
         for mine, theirs in zip(ours, calls[peer](), strict=True):
             error = ((mine - theirs).norm() / theirs.norm()).item()
             if not error < 0.02:

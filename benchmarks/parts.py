@@ -36,7 +36,7 @@ _PARTS = {
     "host": "the host's time for one call",
     "threads": "a product on the CPU beside other threads and processes",
     "layer": "a whole layer of experts beside transformers'",
-    "fused": "that layer on the CPU in one call, beside its parts and the memory's speed",
+    "fused": "that layer in one call, beside its parts and the memory's speed",
     "formats": "a layer of experts in each quantized format, beside bfloat16",
     "generate": "a pretrained model's tokens a second in each format; only if it is named",
 }
@@ -80,10 +80,9 @@ def main(arguments: list[str]) -> None:
                 if device == "cpu":
                     threads.main()
             elif part == "fused":
-                if device == "cpu":
-                    from benchmarks import fused_layer  # only these last parts need transformers
+                from benchmarks import fused_layer  # only these last parts need transformers
 
-                    fused_layer.main()
+                fused_layer.main(device)
             elif part == "generate":
                 from benchmarks import generate
 

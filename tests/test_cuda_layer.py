@@ -95,7 +95,9 @@ def exact_layer(tokens, hidden, intermediate, experts, top_k):
 )
 def test_no_term_is_lost_or_repeated_and_a_graph_follows_new_routing(torch, sizes):
     argument, arrays = exact_layer(*sizes)
-    graphs = {each.id: captured(torch, each.plan(argument)) for each in own_factory().resolve(argument)}
+    graphs = {
+        each.id: captured(torch, each.plan(argument)) for each in own_factory().resolve(argument)
+    }
     for _ in range(3):
         arrays["ids"].random_(-1, sizes[3])[::2, 0] = 1
         (expected,) = argument.reference()

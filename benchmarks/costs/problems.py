@@ -41,9 +41,10 @@ class _Draw:
             *(self.tiny_batches, self.matrix_vector, self.dots, self.no_sum),
             *[self.anything] * 16,
             *[self.complex_anything, self.circuit] * 2,
+            *(self.layer, self.layer, self.layer, self.quantized),
         ]
         kind = self.random.choice(kinds)
-        if kind in (self.anything, self.complex_anything, self.circuit):
+        if kind in (self.anything, self.complex_anything, self.circuit, self.layer):
             return kind.__name__, kind()
         wanted = self.spread(*_SECONDS[self.device])
         misses = []
@@ -52,7 +53,8 @@ class _Draw:
             misses.append((abs(math.log(self.least_seconds(fields) / wanted)), fields))
             if misses[-1][0] < math.log(2):
                 break
-        return kind.__name__, self.with_options(min(misses, key=lambda miss: miss[0])[1])
+        fields = min(misses, key=lambda miss: miss[0])[1]
+        return kind.__name__, fields if kind == self.quantized else self.with_options(fields)
 
     def least_seconds(self, fields: Fields) -> float:
         if "spec" in fields:
@@ -127,6 +129,37 @@ class _Draw:
 
     def decode(self) -> Fields:
         return self.experts(self.spread(0.25, 24))
+
+    def quantized(self) -> Fields:
+        self.unit = 64
+        format = self.random.choice(["fp8", "fp8", "fp8", "mxfp4", "int4"])
+        fields = self.experts(self.spread(0.25, 2048)) | {"layout": "RCR", "format": format}
+        if format == "fp8" and self.chance(0.7):
+            fields["a_format"] = {"name": "fp8", "block": [1, 128]}
+        return fields | {"dtype": "bfloat16"}
+
+    def layer(self) -> Fields:
+        self.unit, longest = 64, self.longest
+        format = self.random.choice([None, None, None, "int8", "int8", "fp8", "mxfp4", "int4"])
+        fields = {
+            "operation": "expert_layer",
+            "dtype": "bfloat16",
+            "layout": "RCR",
+            "format": format,
+        }
+        if format == "fp8" and self.chance(0.7):
+            fields["activations"] = "fp8"
+        while True:
+            experts, top_k = self.count(4, 128), self.random.choice([1, 2, 2, 4, 8, 8])
+            tokens = self.count(1, longest // 2)
+            hidden, intermediate = self.size(longest // 16, longest // 2), self.size(longest // 32)
+            weights = 3 * hidden * intermediate
+            seconds = tokens * top_k * weights / _ARITHMETIC[self.device][0]
+            fits = 2 * experts * weights <= 2 * _MOST_BYTES[self.device]
+            if fits and top_k < experts and seconds < 2 * _SECONDS[self.device][1]:
+                sizes = {"hidden": hidden, "intermediate": intermediate, "experts": experts}
+                routing = self.random.choice(["even", "skewed"])
+                return fields | sizes | {"tokens": tokens, "top_k": top_k, "routing": routing}
 
     def weight_gradient(self) -> Fields:
         sizes = {"m": self.size(64), "n": self.size(64), "k": self.routed(self.spread(8, 2048))}

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Container
 
+import numpy as np
 import torch
 
 import ckreg
@@ -66,9 +67,14 @@ class _Operands(ckreg.Arrays):
 
     def _make(self, slot: Slot) -> torch.Tensor:
         device, dtype = "cpu" if slot.on_host else self._device, getattr(torch, slot.dtype)
-        if isinstance(slot.values, list):
-            return torch.tensor(slot.values, dtype=dtype, device=device)
+        if slot.values is not None and slot.values is not ...:
+            return torch.tensor(np.asarray(slot.values), dtype=dtype, device=device)
         run = _random_values(dtype, device)[: max(slot.length, 1)]
+        if slot.codes:
+            codes = torch.tensor([*slot.codes.valid], device=device).to(dtype)
+            run = codes[(run.long() + 128) % len(codes)]
+        elif slot.scale != 1:
+            run = run * slot.scale
         memory = run.repeat(math.ceil(slot.length / len(run)) or 1)
         return memory.as_strided(slot.shape, slot.strides, slot.start)
 

@@ -94,8 +94,10 @@ function(_ckreg_add_module family no_cuda)
 
   if(NOT no_cuda)
     file(GLOB shared CONFIGURE_DEPENDS "${native}/src/cuda_*.cu")
-    list(APPEND shared ${arg_CUDA_SOURCES})
-    target_sources(${family}_kernels PRIVATE ${shared})
+    target_sources(${family}_kernels PRIVATE ${shared} ${arg_CUDA_SOURCES})
+    # These serve Hopper's instances too, and so must be able to wait for a kernel that they overlap.
+    set_source_files_properties(${arg_CUDA_SOURCES} PROPERTIES COMPILE_OPTIONS
+      "-gencode=arch=compute_80,code=compute_80;-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_90,code=sm_90")
     set_source_files_properties(${shared} PROPERTIES COMPILE_OPTIONS "${flags_sm_80}")
     target_compile_options(${family}_kernels PRIVATE
                            $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --diag-suppress=177>)

@@ -94,32 +94,31 @@ class Layout {
 }  // namespace
 
 CUtensorMap encode_map(const char* base, int size, const MapMode (&modes)[5]) {
-    static const auto encode_tiled =
-        decltype(&cuTensorMapEncodeTiled)(driver_function("cuTensorMapEncodeTiled"));
-    cuuint64_t extents[kMostRank], strides[kMostRank];
-    cuuint32_t box[kMostRank], steps[kMostRank];
-    for (int i = 0; i < kMostRank; ++i) {
-      const MapMode& mode = modes[i];
-      extents[i] = mode.stride ? mode.extent : 1;
-      strides[i] = mode.stride ? mode.stride * size : 16;
-      box[i] = mode.box, steps[i] = 1;
-    }
-    const int line = box[0] * size;
-    // Where lines are shorter than 256 bytes, fetching that much reads other tiles' parts of them.
-    const auto promotion =
-        strides[1] < 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-    CUtensorMap map;
-    const CUresult status = encode_tiled(
-        &map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        kMostRank, const_cast<char*>(base), extents, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        line == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-        : line == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                     : CU_TENSOR_MAP_SWIZZLE_32B,
-        promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status != CUDA_SUCCESS)
-      throw std::runtime_error("cuTensorMapEncodeTiled failed with error " +
-                               std::to_string(status));
-    return map;
+  static const auto encode_tiled =
+      decltype(&cuTensorMapEncodeTiled)(driver_function("cuTensorMapEncodeTiled"));
+  cuuint64_t extents[kMostRank], strides[kMostRank];
+  cuuint32_t box[kMostRank], steps[kMostRank];
+  for (int i = 0; i < kMostRank; ++i) {
+    const MapMode& mode = modes[i];
+    extents[i] = mode.stride ? mode.extent : 1;
+    strides[i] = mode.stride ? mode.stride * size : 16;
+    box[i] = mode.box, steps[i] = 1;
+  }
+  const int line = box[0] * size;
+  // Where lines are shorter than 256 bytes, fetching that much reads other tiles' parts of them.
+  const auto promotion =
+      strides[1] < 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  CUtensorMap map;
+  const CUresult status = encode_tiled(
+      &map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kMostRank,
+      const_cast<char*>(base), extents, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      line == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+      : line == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                   : CU_TENSOR_MAP_SWIZZLE_32B,
+      promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
+  return map;
 }
 
 GroupMaps describe_group(const Problem& problem, int64_t index, int box_rows,
@@ -139,6 +138,8 @@ GroupMaps describe_group(const Problem& problem, int64_t index, int box_rows,
         ragged_k || (k.stride[0] != 1 && (k.extent[0] != 1 || rows.stride[0] == 1));
     Layout layout(problem, group, tensor, transposed ? axis : kK, transposed ? kK : axis);
     layout[transposed].box = problem.dtype(0) == DType::i8 ? 2 * kBox : kBox;  // 128 bytes of A
+    if (const Format format = problem.format(side))
+      layout[0].extent >>= format.is_packed(), layout[0].box = 2 * kBox >> format.is_packed();
     layout[!transposed].box = side == kA ? box_rows : kBox;
     if (ragged_k || (problem.flat && side == kA && !transposed)) layout.clip();
     if (side == kB && columns.gated()) layout.pair_columns(columns);
@@ -151,7 +152,9 @@ GroupMaps describe_group(const Problem& problem, int64_t index, int box_rows,
   int width = kBox;
   if (columns.gated()) width /= 2, e[0].extent /= 2;
   while (!e.has_whole_boxes(0, width)) width /= 2;
-  if (problem.header->k_batch > 1 || problem.dtype(problem.e()) != problem.dtype(0) ||
+  const DType result = problem.dtype(problem.e());
+  if (problem.header->k_batch > 1 ||
+      (problem.format(kA) ? !is_half(result) : result != problem.dtype(0)) ||
       !folds_into_columns(problem, group) || !e.can_be_stored() || width < 16 ||
       !e.has_whole_boxes(1, box_rows))
     return maps;

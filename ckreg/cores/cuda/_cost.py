@@ -79,19 +79,26 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     c = _CONSTANTS.on(gemm.device)
     ways = splits(_tma.boxed(gemm), tiling)
     tiles = _Tiles(_tma.boxed(gemm), tiling, ways)
-    int8, in_turns = params.b_type == "int8", params.consumers == "alternate"
+    in_turns, lines = params.consumers == "alternate", 2 if params.b_type == "quantized" else 1
+    stored = gemm.b_format.name if gemm.b_format else params.b_type
+    multiply, converting = c.multiply, c.widen_box if stored == "int8" else 0
+    if gemm.a_format:
+        multiply, converting = c.multiply_fp8, c.promote_box
+    elif params.b_type == "quantized":
+        multiply, converting = c.multiply_decoded, getattr(c, f"decode_{stored}")
     box = min(tiling.m, _tma.BOX)
     a_line, b_line = (128 * (1 + c.straddling * each) for each in _straddles(gemm))
-    loaded = a_line * np.ceil(tiles.rows / box) * box / tiling.cluster
-    loaded = loaded + b_line * tiles.columns / (1 + int8)
+    loaded = lines * a_line * np.ceil(tiles.rows / box) * box / tiling.cluster
+    loaded = loaded + b_line * tiles.columns / (1 if stored in ("same", "fp8") else 2)
     step = _overlapped(
         c.step_smoothness,
-        c.multiply * (tiles.height + c.narrow_rows) * tiling.n / 32,
+        multiply * lines * (tiles.height + c.narrow_rows) * tiling.n / 32,
         loaded / c.l2_bytes_per_cycle,
         c.load_latency / (params.stages - 1) / tiling.blocks,
-        int8 * c.widen_box * tiling.n / _tma.BOX,
+        converting * tiling.n / _tma.BOX,
     )
-    element = c.partial_element if ways > 1 else c.general_element
+    plain = gemm.a_format and gemm.dtypes[-1] == "float32" and not gemm.epilogue
+    element = c.partial_element if ways > 1 or plain else c.general_element
     if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
         element = c.hot_element + activated * c.activated_element

@@ -117,7 +117,7 @@ class Model:
         whole waves, and so may splits of K."""
         gemm, multiprocessors = self._gemm, self._multiprocessors
         most_splits = max((int(kind[3]) for kind in self._kinds), default=0) // _LEAST_DEPTH
-        for transposed in [False] if gemm.family_slots or gemm.gate else [False, True]:
+        for transposed in [False] if gemm.family_slots or gemm.ragged else [False, True]:
             known = -1.0
             for height in range(_SIDE, 0, -2 * _BAND if self._even else -_SIDE // 2):
                 tiles = sum(

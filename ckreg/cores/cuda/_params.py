@@ -22,7 +22,7 @@ from ckreg.cores._capabilities import (
 )
 from ckreg.cores._codes import DTYPES
 from ckreg.cores._gemm import CHEAP_ACTIVATIONS, Gemm, Integers, K, M, N, once_for_each
-from ckreg.cores.cuda import _cost, _s8, _tma
+from ckreg.cores.cuda import _cost, _s8, _scales, _tma
 from ckreg.cores.cuda._box import Box
 from ckreg.cores.cuda._complex import ComplexTiles
 from ckreg.cores.cuda._direct import Direct
@@ -53,6 +53,19 @@ _TMA = {
     )
     for b_type in ("same", "int8")
 }
+_TMA["quantized"] = dataclasses.replace(
+    _TMA["same"],
+    dtypes={a: floating(b=()) for a in HALVES},
+    b_steps=(),
+    layouts=("groups", "batches", "ragged", "family_tensors"),
+    b_formats=("fp8", "mxfp4", "int4"),
+)
+_TMA["fp8"] = dataclasses.replace(
+    _TMA["quantized"],
+    dtypes={a: floating(b=()) for a in ("bfloat16", "float32")},
+    a_formats=("fp8",),
+    b_formats=("fp8",),
+)
 _PANELS = Capabilities(
     dtypes={a: floating(b=(a,)) for a in HALVES},
     a_steps=(),
@@ -132,14 +145,24 @@ class Tma(Params, frozen=True, tag_field="core", tag="tma"):
     consumers: Literal["share", "alternate"]
     cluster: Literal[1, 2]
     blocks: Literal[1, 2]
-    b_type: Literal["same", "int8"]
+    b_type: Literal["same", "int8", "quantized"]
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if reason := _TMA[self.b_type].refusal(gemm) or _tma.refusal(gemm):
+        if self.b_type in ("quantized", "fp8") and not gemm.b_format:
+            return "b must be quantized"
+        if (
+            reason := _TMA[self.b_type].refusal(gemm)
+            or self.scales_refusal(gemm)
+            or _tma.refusal(gemm)
+        ):
             return reason
-        if self.tile_m < _tma.BOX or self.b_type == "int8":
+        if self.tile_m < _tma.BOX or self.b_type != "same":
             return _tma.said_of(gemm, 0, _tma.transposed(gemm, 0, M), "must be contiguous along K")
         return None
+
+    def scales_refusal(self, gemm: Gemm) -> str | None:
+        """The rules for the formats alone, which hold under a family's own loaders too."""
+        return _scales.refusal(gemm)
 
     def arranged(self, gemm: Gemm, card: Card) -> Gemm:
         """The problem as this instance runs it."""
@@ -150,8 +173,9 @@ class Tma(Params, frozen=True, tag_field="core", tag="tma"):
 
     def _tiling(self, gemm: Gemm, card: Card) -> _cost.Tiling:
         granule = 32 if gemm.ragged or len(gemm.extents) > 1 else min(self.tile_m, _tma.BOX)
+        step = 64 if self.b_type in ("same", "int8") else _scales.STEP
         return _cost.Tiling(
-            self.tile_m, self.tile_n, 64, granule, self.cluster, self.blocks, card.multiprocessors
+            self.tile_m, self.tile_n, step, granule, self.cluster, self.blocks, card.multiprocessors
         )
 
 
@@ -169,6 +193,18 @@ class TmaS8(Tma, frozen=True, tag="tma_s8"):
 
     def _tiling(self, gemm: Gemm, card: Card) -> _cost.Tiling:
         return super()._tiling(gemm, card)._replace(k=_s8.STEP)
+
+
+class TmaFp8(Tma, frozen=True, tag="tma_fp8"):
+    """The TMA kernel for fp8 by fp8, with scales for each block."""
+
+    b_type: Literal["fp8"]  # type: ignore[assignment]
+
+    def refusal(self, gemm: Gemm) -> str | None:
+        return super().refusal(gemm) if gemm.a_format else "a must be quantized, as fp8"
+
+    def scales_refusal(self, gemm: Gemm) -> str | None:
+        return _scales.refusal(gemm) or _scales.fp8_refusal(gemm)
 
 
 class Panels(Tma, frozen=True, tag="panels"):
@@ -258,7 +294,9 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
         return _cost.small(gemm, tiling)
 
 
-CudaParams = Gather | Tma | TmaS8 | Dmma | Panels | Stacks | Small | Box | Direct | ComplexTiles
+CudaParams = (
+    Gather | Tma | TmaS8 | TmaFp8 | Dmma | Panels | Stacks | Small | Box | Direct | ComplexTiles
+)
 
 
 def _in_chunks(gemm: Gemm, tensor: int, mode: int | Integers) -> NDArray[np.bool_]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ckreg.cores._codes import DTYPES
 from ckreg.cores._gemm import BATCH, Gemm, K, M, N, once_for_each
+from ckreg.memory._dtypes import HALVES
 
 BOX = 64  # rows that one copy moves
 _MOST_DIMENSIONS = 5
@@ -90,7 +91,7 @@ def _with_axes(gemm: Gemm, axes: list[list[int]]) -> Gemm:
 @once_for_each
 def refusal(gemm: Gemm) -> str | None:
     """For a problem within the core's capabilities, so that B's later members are scales."""
-    for member in range(gemm.b + 1, gemm.first_d):
+    for member in () if gemm.b_format else range(gemm.b + 1, gemm.first_d):
         along_k = gemm.strides[:, member, gemm.modes(K)].any(axis=1)
         if reason := said_of(gemm, member, np.asarray(along_k), "must be constant along K"):
             return reason
@@ -119,7 +120,8 @@ def refusal(gemm: Gemm) -> str | None:
 @once_for_each
 def stores_hot(gemm: Gemm) -> bool:
     """Whether most of E is likely to leave by TMA. Only the cost model asks."""
-    if gemm.dtypes[-1] != gemm.dtypes[0] or not gemm.folds or gemm.varies_along(M):
+    hot_dtypes = HALVES if gemm.a_format else gemm.dtypes[:1]
+    if gemm.dtypes[-1] not in hot_dtypes or not gemm.folds or gemm.varies_along(M):
         return False
     for axis, box in (M, BOX), (N, 16):
         first, *others = _runs(gemm, -1, axis)

@@ -9,7 +9,7 @@ ckreg::Kernel* make_kernel(const ckreg::Problem& up) {
   using namespace fused_moe;
   const Trailer rest = read_chain(up);
   const DType dtype = up.dtype(0);
-  if constexpr (Params::core == "tma") {
+  if constexpr (Params::core == "tma" || Params::core == "tma_fp8") {
     if (dtype == DType::f16) return new TmaLayer<Params, Half>(up, rest);
     if (dtype == DType::bf16) return new TmaLayer<Params, BFloat>(up, rest);
   } else if constexpr (Params::core == "dmma") {

@@ -50,7 +50,8 @@ class Schedule {
   void bind(char*, cudaStream_t) const {}
 
   Scheduler scheduler(const Problem& problem, char*, cudaStream_t) const {
-    const auto lists = reinterpret_cast<const int32_t* const*>(problem.addresses + problem.tensors());
+    const auto lists =
+        reinterpret_cast<const int32_t* const*>(problem.addresses + problem.tensors());
     return {start_.experts, start_.n, start_.k, lists[0], lists[1]};
   }
 

@@ -37,7 +37,9 @@ struct Activation {
       for (Acc& v : run) v = function(v);
     };
     const auto at_most = [](Acc v, Acc limit) { return v > limit ? limit : v; };  // keeps a NaN
-    const auto capped = [](Acc v, Acc cap) { return cap * tanh(v * (kQuickly ? ckreg::cuda::reciprocal(cap) : 1 / cap)); };
+    const auto capped = [](Acc v, Acc cap) {
+      return cap * tanh(v * (kQuickly ? ckreg::cuda::reciprocal(cap) : 1 / cap));
+    };
     const auto sigmoid = [&](Acc v) {
       if constexpr (kQuickly)
         return reciprocal(1 + two_to_the(v * (alpha * float(SigmoidGate::kMinusLog2E))));
@@ -74,20 +76,16 @@ struct Activation {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         asm("min.NaN.f32 %0, %0, %1;" : "+f"(x[i]) : "f"(clamp));
-        asm("{ min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2; }" : "+f"(up[i]) : "f"(clamp), "f"(-clamp));
+        asm("{ min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2; }"
+            : "+f"(up[i])
+            : "f"(clamp), "f"(-clamp));
         up[i] += shift;
       }
     }
-    // Two share a reciprocal, as in SigmoidGate::apply_to_pair.
+    // No two share a reciprocal, or a row's bits would depend on where the sort happens to put it.
     const float factor = alpha * float(SigmoidGate::kMinusLog2E);
 #pragma unroll
-    for (int i = 0; i < kRun; i += 2) {
-      const float first = 1 + two_to_the(fminf(x[i] * factor, 62));
-      const float second = 1 + two_to_the(fminf(x[i + 1] * factor, 62));
-      const float both = reciprocal(first * second);
-      x[i] = x[i] * __saturatef(fmaf(both, second, -0x1p-61f)) * up[i];
-      x[i + 1] = x[i + 1] * __saturatef(fmaf(both, first, -0x1p-61f)) * up[i + 1];
-    }
+    for (int i = 0; i < kRun; ++i) x[i] = x[i] * reciprocal(1 + two_to_the(x[i] * factor)) * up[i];
   }
 };
 

@@ -13,6 +13,7 @@ constexpr int kSortThreads = 1024, kPassThreads = 128, kMostBlocks = 1 << 20;
 
 // A block owns a range of experts, and reads every id twice: to count, and to place its own. So
 // the blocks need nothing from one another, and one launch does.
+template <class Id>
 __global__ void __launch_bounds__(kSortThreads, 1)
     sort_choices(const Routing routing, int owned, uint32_t* counters, int64_t count) {
   __shared__ int next_row[kSortThreads], earlier_rows;
@@ -20,20 +21,23 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   const int first = blockIdx.x * owned, lane = threadIdx.x % 32;
   owned = lesser(owned, routing.experts - first);
   const auto for_each_choice = [&](auto visit) {
-    constexpr int kAtOnce = 8;
+    constexpr int kAtOnce = 16;
     for (int start = threadIdx.x; start < routing.choices; start += kAtOnce * kSortThreads) {
-      int experts[kAtOnce];
+      Id ids[kAtOnce];  // none is looked at until all have been asked for
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        experts[i] = routing.expert_of(lesser(start + i * kSortThreads, routing.choices - 1));
+        if (start + i * kSortThreads < routing.choices)
+          ids[i] = routing.id_as<Id>(start + i * kSortThreads);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        if (start + i * kSortThreads < routing.choices) visit(start + i * kSortThreads, experts[i]);
+        if (start + i * kSortThreads < routing.choices)
+          visit(start + i * kSortThreads, routing.expert_named(ids[i]));
     }
   };
   const auto owns = [&](int expert) { return uint32_t(expert - first) < uint32_t(owned); };
 
-  for (int64_t i = blockIdx.x * kSortThreads + threadIdx.x; i < count; i += gridDim.x * kSortThreads)
+  for (int64_t i = blockIdx.x * kSortThreads + threadIdx.x; i < count;
+       i += gridDim.x * kSortThreads)
     counters[i] = 0;
   next_row[threadIdx.x] = earlier_rows = 0;
   __syncthreads();
@@ -111,7 +115,8 @@ template <class Term>
 constexpr int kTermRun = 16 / sizeof(Term);
 
 // A warp takes a stretch of one token. Its lanes look up a term each, and then all add each term in
-// turn. The routing weights are applied here, after the terms' rounding, so they lose nothing to it.
+// turn. The routing weights are applied here, after the terms' rounding, so they lose nothing to
+// it.
 template <class Term>
 __global__ void __launch_bounds__(kPassThreads) add_weighted_terms(const Sum sum) {
   using Acc = Accumulator<Term>;
@@ -155,7 +160,8 @@ __global__ void __launch_bounds__(kPassThreads) add_weighted_terms(const Sum sum
       }
     }
     if (column < sum.columns)
-      store_floats(total, sum.y, sum.of_y, token, column, lesser<int64_t>(kRun, sum.columns - column));
+      store_floats(total, sum.y, sum.of_y, token, column,
+                   lesser<int64_t>(kRun, sum.columns - column));
   }
 }
 
@@ -186,14 +192,20 @@ Passes::Passes(const Problem& down, const Layer& layer, Arena& arena)
       starts_(arena.reserve(experts_ + 1, sizeof(int32_t))),
       tokens_(arena.reserve(choices_, sizeof(int32_t))),
       rows_(arena.reserve(choices_, sizeof(int32_t))) {
-  require(greater(experts_, choices_) <= 1 << 30, "too many experts or choices: ",
-          greater(experts_, choices_));
+  require(greater(experts_, choices_) <= 1 << 30,
+          "too many experts or choices: ", greater(experts_, choices_));
 }
 
 Routing Passes::routing(const uint64_t* addresses, char* workspace) const {
   const auto list = [&](int64_t place) { return reinterpret_cast<int32_t*>(workspace + place); };
-  return {reinterpret_cast<const char*>(addresses[kIds]), layer_.ids, int(choices_),
-          int(layer_.top_k), int(experts_), list(starts_), list(tokens_), list(rows_)};
+  return {reinterpret_cast<const char*>(addresses[kIds]),
+          layer_.ids,
+          int(choices_),
+          int(layer_.top_k),
+          int(experts_),
+          list(starts_),
+          list(tokens_),
+          list(rows_)};
 }
 
 void Passes::sort(const Routing& routing, uint32_t* counters, int64_t count,
@@ -201,7 +213,8 @@ void Passes::sort(const Routing& routing, uint32_t* counters, int64_t count,
   // More blocks would read no less each, and would keep the next kernel from their multiprocessors.
   const int64_t wanted = lesser<int64_t>(choices_ / kSortThreads + 1, 32);
   const int owned = int(lesser<int64_t>(experts_ / wanted + 1, kSortThreads));
-  sort_choices<<<greater<int64_t>(ceil_div(experts_, owned), 1), kSortThreads, 0, stream>>>(
+  const auto kernel = layer_.ids.type == DType::i64 ? sort_choices<int64_t> : sort_choices<int32_t>;
+  kernel<<<greater<int64_t>(ceil_div(experts_, owned), 1), kSortThreads, 0, stream>>>(
       routing, owned, counters, count);
   check(cudaGetLastError());
 }
@@ -213,7 +226,8 @@ void Passes::clear(uint32_t* counters, int count, cudaStream_t stream) const {
 
 void Passes::activate(const Routing& routing, const char* wide, char* hidden,
                       cudaStream_t stream) const {
-  const int blocks = lesser<int64_t>(ceil_div(choices_ * intermediate_, 4 * kPassThreads), kMostBlocks);
+  const int blocks =
+      lesser<int64_t>(ceil_div(choices_ * intermediate_, 4 * kPassThreads), kMostBlocks);
   const auto launch = [&]<class Acc>(Acc) {
     activate_rows<<<blocks, kPassThreads, 0, stream>>>(
         Activation<Acc>(layer_.nonlinearity), routing.starts + experts_, intermediate_,
@@ -226,9 +240,15 @@ void Passes::activate(const Routing& routing, const char* wide, char* hidden,
 
 void Passes::add_terms(const Routing& routing, const Terms& terms, const uint64_t* addresses,
                        bool overlaps, cudaStream_t stream) const {
-  const Sum sum{routing.rows, terms, reinterpret_cast<const char*>(addresses[kWeights]),
-                reinterpret_cast<char*>(addresses[kY]), layer_.weights, layer_.y,
-                layer_.tokens, layer_.top_k, hidden_};
+  const Sum sum{routing.rows,
+                terms,
+                reinterpret_cast<const char*>(addresses[kWeights]),
+                reinterpret_cast<char*>(addresses[kY]),
+                layer_.weights,
+                layer_.y,
+                layer_.tokens,
+                layer_.top_k,
+                hidden_};
   if (terms.type == DType::f16) return launch_sum<Half>(sum, overlaps, stream);
   if (terms.type == DType::bf16) return launch_sum<BFloat>(sum, overlaps, stream);
   if (terms.type == DType::f32) return launch_sum<float>(sum, overlaps, stream);

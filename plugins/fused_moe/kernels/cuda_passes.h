@@ -16,15 +16,20 @@ struct Routing {
   int32_t* tokens;  // of each row
   int32_t* rows;    // of each choice, or -1
 
-  // Or -1, if the id names none.
-  __device__ __forceinline__ int expert_of(int choice) const {
+  template <class Id>
+  __device__ __forceinline__ Id id_as(int choice) const {
     int64_t place = choice * layout.column;
     if (layout.row != top_k * layout.column)
       place = choice / top_k * layout.row + choice % top_k * layout.column;
-    const int64_t id = layout.type == ckreg::DType::i64
-                           ? __ldg(reinterpret_cast<const long long*>(ids) + place)
-                           : __ldg(reinterpret_cast<const int32_t*>(ids) + place);
+    return __ldg(reinterpret_cast<const Id*>(ids) + place);
+  }
+  // These two give -1 for an id that names none.
+  __device__ __forceinline__ int expert_named(int64_t id) const {
     return uint64_t(id) < uint64_t(experts) ? int(id) : -1;
+  }
+  __device__ __forceinline__ int expert_of(int choice) const {
+    return expert_named(layout.type == ckreg::DType::i64 ? id_as<int64_t>(choice)
+                                                         : id_as<int32_t>(choice));
   }
 };
 

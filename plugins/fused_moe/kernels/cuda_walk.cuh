@@ -19,15 +19,16 @@ struct Walk {
   int first_share = 0;
   int64_t first_tile = 0;
 
-  // Makes `index` count from the first tile of the share that has it, and gives that share's number.
-  // If there is none it gives -1, and `first_tile` has counted all the tiles.
+  // Makes `index` count from the first tile of the share that has it, and gives that share's
+  // number. If there is none it gives -1, and `first_tile` has counted all the tiles.
   template <class ShareAt, class CountTiles>
   CKREG_DEVICE int find(int64_t& index, Share& found, int shares, ShareAt share_at,
                         CountTiles count_tiles) {
     using namespace ckreg::cuda;
     for (; first_share < shares; first_share += 32) {
       const Share own = share_at(first_share + threadIdx.x % 32);
-      const int64_t count = count_tiles(own.end - own.begin), past = first_tile + running_sum(count);
+      const int64_t count = count_tiles(own.end - own.begin),
+                    past = first_tile + running_sum(count);
       if (const unsigned reached = __ballot_sync(kWholeWarp, index < past)) {
         const int owner = __ffs(reached) - 1;
         const auto owners = [&](auto value) { return __shfl_sync(kWholeWarp, value, owner); };

@@ -1,102 +1,155 @@
-// How the two producers of tma_layer.cuh fill the TMA core's ring of stages.
+// How the producers of tma_layer.cuh fill the TMA core's ring of stages: one warp loads the
+// weights, and two the rows.
 #pragma once
 
-#include "ckreg/cuda/dmma_loader.cuh"
 #include "tma_work.cuh"
 
 namespace fused_moe {
 
-// One thread calls this. It calls `nearly_done` once, in time for the next tile to be claimed.
+// A stage is full when the weights have landed, and each lane that copies has arrived.
+template <class Shape>
+constexpr int kArrivals = 1 + 32 * (2 + Shape::kFp8);
+
+// It calls `nearly_done` once, in time for the next tile to be claimed.
 template <class Shape, class NearlyDone>
 CKREG_DEVICE void load_weights(Mainloop<Shape>& ring, const Product& product, const Work& work,
+                               const typename Shape::ColumnScales& b_scales,
                                NearlyDone nearly_done) {
-  constexpr int kLead = 6;  // steps
+  constexpr int kLead = lesser(6, Shape::kStages + 1);  // steps
   const bool transposed = product.transposed, paired = product.pairing == Pairing::boxes;
   const int doubled = product.pairing == Pairing::neighbours, first = work.n << doubled;
   const int boxes = ((work.columns << doubled) + kBoxRows - 1) / kBoxRows << paired;
   const int expert = work.expert, k_end = work.k_end;
-  const uint64_t policy = cache_policy(work.weights_read_once);
+  const int packed = Shape::kQuantized && product.blocks.is_packed();
+  // L2 fetches several steps of 4-bit weights at once, and must keep them until their slow turns.
+  const uint64_t policy = cache_policy(work.alone && !packed);
+  uint32_t scale_columns[Shape::kTileN / 32];
+  if constexpr (Shape::kFp8) b_scales.of_lane(scale_columns);
   int until_signal = work.steps - kLead;
   if (until_signal <= 0) nearly_done();
 #pragma unroll 1
-  for (int k = work.k_begin; k < k_end; k += kTmaStep, ring.at.next()) {
+  for (int k = work.k_begin; k < k_end; k += Shape::kStep, ring.at.next()) {
     Barrier& full = ring.full[ring.at.index];
     ring.empty[ring.at.index].wait(ring.at.phase ^ 1);
-    full.arrive_expecting(boxes * Shape::kBBoxBytes);
+    if (elect_one()) {
+      full.arrive_expecting(boxes * Shape::kBBoxBytes >> packed);
 #pragma unroll
-    for (int box = 0; box < Shape::kBBoxes; ++box) {
-      if (box >= boxes) break;
-      const int column = first + (box >> paired) * kBoxRows;
-      const Corner corner{transposed ? column : k, transposed ? k : column, box & paired, 0, expert};
-      load_box(ring.stages[ring.at.index].b[box], &product.weights, corner, full, policy);
+      for (int box = 0; box < Shape::kBBoxes; ++box) {
+        if (box >= boxes) break;
+        const int column = first + (box >> paired) * kBoxRows;
+        const Corner corner{transposed ? column : k >> packed, transposed ? k : column,
+                            box & paired, 0, expert};
+        load_box(ring.stages[ring.at.index].b[box], &product.weights, corner, full, policy);
+      }
+    }
+    if constexpr (Shape::kFp8) {
+      ring.scales[ring.at.index].template copy_columns<32>(b_scales.floats_at(k), scale_columns);
+      full.arrive_after_copies();
     }
     if (--until_signal == 0) nearly_done();
   }
 }
 
-// Only when spelt so does it become one instruction, and not three.
-CKREG_DEVICE uint64_t advanced(const char* start, uint32_t rows, uint32_t pitch) {
-  uint64_t address;
-  asm("{ .reg .u32 low, high; mov.b64 {low, high}, %1; mad.lo.cc.u32 low, %2, %3, low;"
-      "  madc.hi.u32 high, %2, %3, high; mov.b64 %0, {low, high}; }"
-      : "=l"(address)
-      : "l"(start), "r"(rows), "r"(pitch));
-  return address;
+// These two are spelt so that a step's copies are one run of instructions, each with registers of
+// its own. A branch between two copies, or a register that they share, makes the second wait.
+CKREG_DEVICE void copy_chunk(bool wanted, bool inside, uint32_t to, uint64_t from) {
+  asm volatile(
+      "{ .reg .pred wanted, outside; setp.ne.b32 wanted, %2, 0; setp.eq.b32 outside, %3, 0;"
+      "  @wanted cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(to),
+      "l"(from), "r"(int(wanted)), "r"(int(inside)));
+}
+template <int kChunks>
+CKREG_DEVICE void advance(uint64_t& address) {
+  asm volatile(
+      "{ .reg .u32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
+      "  madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "+l"(address)
+      : "r"(kChunkBytes), "n"(kChunks));
 }
 
-// The copy engine cannot follow a list, so a warp copies A's rows by cp.async, four at a time.
-// `list` is its own, in shared memory. Rows past the tile's last repeat it or keep stale values,
-// which reach only sums that are never stored.
+// The copy engine cannot follow a list, so the two warps copy A by cp.async, eight rows at a time.
+// Any other instruction of theirs that touches memory would queue behind the consumers', so each
+// thread keeps its rows' addresses in registers. Rows past the tile's last repeat it or keep stale
+// values, which reach only sums that are never stored.
 template <class Shape>
-CKREG_DEVICE void load_rows(Mainloop<Shape>& ring, const Product& product, const Work& work,
-                            const int32_t* tokens, uint32_t* list, bool XXX) {
-  const int lane = threadIdx.x % 32, rows = XXX ? 16 : work.rows, k_end = work.k_end;
-  uint32_t listed[Shape::kTileM / 32];
+CKREG_DEVICE void load_rows(Mainloop<Shape>& ring, const LayerParameter& layer, const Work& work,
+                            const int32_t* tokens) {
+  constexpr int kChunkDepth = kChunkBytes / Shape::kASize, kCopies = Shape::kTileM / 8;
+  const Product& product = layer.products[work.product];
+  const int m = work.m, k_end = work.k_end, second = work.product;
+  const int rows = __shfl_sync(kWholeWarp, work.rows, 0);
+  const int chunk = threadIdx.x % 8, line = threadIdx.x % 64 / 8;
+  const auto row_at = [&](int place) -> uint32_t {
+    const int row = m + lesser(place, rows - 1);
+    return second ? row : tokens[row];
+  };
+  uint32_t scale_rows[(Shape::kTileM + 63) / 64];
 #pragma unroll
-  for (int i = 0; i < Shape::kTileM / 32; ++i) {
-    const int row = work.m + lesser(lane + 32 * i, rows - 1);
-    listed[i] = work.product ? row : tokens[row];
-  }
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < Shape::kTileM / 32; ++i) list[lane + 32 * i] = listed[i];
-  __syncwarp();
+  for (int i = 0; i < Shape::kFp8 * ((Shape::kTileM + 63) / 64); ++i)
+    scale_rows[i] = row_at(threadIdx.x % 64 + 64 * i);
+  const auto copy_scales = [&](int k) {
+    if constexpr (Shape::kFp8)
+      ring.scales[ring.at.index].template copy_rows<64>(
+          product.rounded.scales + k / kScaleStep * product.rounded.rows, scale_rows);
+  };
 
   // Every tile of the first product was claimed before this one, by a block that is running.
-  for (uint32_t finished = 0; work.product && finished < work.awaited;)
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(finished) : "l"(work.finished) : "memory");
+  for (uint32_t finished = 0; second && finished < work.awaited;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                 : "=r"(finished)
+                 : "l"(work.finished)
+                 : "memory");
 
-  const int chunk = lane % 8, line = lane / 8 * 4;
-  const uint32_t pitch = product.a_pitch;
-  uint32_t places[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) places[i] = remembered(chunk_offset(line + i, chunk));
-  const uint4* const own = reinterpret_cast<const uint4*>(list + line);
+  // The second product's rows are in order, so the copy engine can take a tall tile's.
+  if (Shape::kTileM > 32 && second && rows > 32) {
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+    const int boxes = (rows + kBoxRows - 1) / kBoxRows;
 #pragma unroll 1
-  for (int k = work.k_begin; k < k_end; k += kTmaStep, ring.at.next()) {
-    const bool inside = k + 8 * chunk < k_end;
-    const char* const from = product.a + (k / 8 + inside * chunk) * int64_t(kChunkBytes);
-    uint32_t to = shared_address(ring.stages[ring.at.index].a);
-    // Addresses are found a turn ahead, in a loop that stays rolled. Otherwise they would share one
-    // register, and each copy would wait for the last to have read it.
-    uint64_t sources[8];
-    const auto find_sources = [&](const uint4& low, const uint4& high) {
-      const uint32_t eight[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    for (int k = work.k_begin; k < k_end; k += Shape::kStep, ring.at.next()) {
+      Barrier& full = ring.full[ring.at.index];
+      ring.empty[ring.at.index].wait(ring.at.phase ^ 1);
+      if (threadIdx.x % 64 == 0) {
+        full.expect(boxes * Shape::kALines * kBoxBytes);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sources[i] = advanced(from, eight[i], pitch);
-    };
-    find_sources(own[0], own[4]);
-    ring.empty[ring.at.index].wait(ring.at.phase ^ 1);
-#pragma unroll 1
-    for (int row = 0; row < rows; row += 32, to += 32 * kLineBytes) {
-      const uint4 low = own[row / 4 + 8], high = own[row / 4 + 12];
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        if (i < 4 || row + 16 < rows)
-          copy_if<kChunkBytes>(inside, to + places[i % 4] + i / 4 * 16 * kLineBytes, sources[i]);
-      find_sources(low, high);
+        for (int i = 0; i < Shape::kALines * Shape::kABoxes; ++i)
+          if (i % Shape::kABoxes < boxes)
+            load_box<1>(ring.stages[ring.at.index].a[i], &layer.hidden,
+                        {k + i / Shape::kABoxes * kTmaStep, m + i % Shape::kABoxes * kBoxRows},
+                        full);
+      }
+      __syncwarp();
+      copy_scales(k);
+      if (Shape::kFp8) {
+        full.arrive_after_copies();
+      } else if (threadIdx.x % 32 == 0) {
+        full.arrive(32);
+      }
     }
+    return;
+  }
+
+  int own_k = work.k_begin + chunk * kChunkDepth;
+  const uint32_t place = chunk_offset(line, chunk);
+  uint64_t sources[kCopies];
+#pragma unroll
+  for (int i = 0; i < kCopies; ++i)
+    sources[i] = uint64_t(product.a) + uint64_t(row_at(line + 8 * i)) * product.a_pitch +
+                 own_k * Shape::kASize;
+#pragma unroll 1
+  for (int k = work.k_begin; k < k_end; k += Shape::kStep, own_k += Shape::kStep, ring.at.next()) {
+    const uint32_t to = shared_address(ring.stages[ring.at.index].a) + place;
+    ring.empty[ring.at.index].wait(ring.at.phase ^ 1);
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i)
+#pragma unroll
+      for (int part = 0; part < Shape::kALines; ++part)
+        copy_chunk(8 * i < rows - line, own_k + part * kTmaStep < k_end,
+                   to + part * Shape::kABoxes * Shape::kABoxBytes + 8 * i * kLineBytes,
+                   sources[i] + part * kLineBytes);
+    copy_scales(k);
     ring.full[ring.at.index].arrive_after_copies();
+#pragma unroll
+    for (uint64_t& source : sources) advance<8 * Shape::kALines>(source);
   }
 }
 

@@ -9,7 +9,7 @@ template <class Shape>
 struct LayerEpilogue {
   using T = typename Shape::Element;
   using Sums = typename Mainloop<Shape>::Sums;
-  static_assert(Shape::kBlocks == 2);
+  static_assert(Shape::kBlocks == 2 && !(Shape::kFp8 && Shape::kPingpong));
   // Rows are finished a piece at a time, and change order in shared memory a lot at a time.
   static constexpr int kPiece = 16, kLot = 32;
   static constexpr int kBlockBytes = kLot * kLineBytes, kStagingBytes = 2 * kBlockBytes;
@@ -44,7 +44,7 @@ struct LayerEpilogue {
     const Product& product = layer.products[which];
     const Activation<float>& f = layer.activation;
     const bool gated = kForm == Form::swiglu || (!which && f.gated);
-    const bool neighbours = gated && product.pairing == Pairing::neighbours;
+    const bool neighbours = !Shape::kScaled && gated && product.pairing == Pairing::neighbours;
     const int thread = threadIdx.x % kWarpgroup, warp = thread / 32, lane = thread % 32;
     const int rows = work.rows, half = lane / 8 % 2;
 
@@ -58,8 +58,8 @@ struct LayerEpilogue {
       }
     };
     if (kForm != Form::any) read_affines();
-    const uint32_t staged =
-        remembered(chunk_offset(lane / 16 * 8 + lane % 8, neighbours ? 4 * half + warp : 2 * warp + half));
+    const uint32_t staged = remembered(
+        chunk_offset(lane / 16 * 8 + lane % 8, neighbours ? 4 * half + warp : 2 * warp + half));
     // On the way out a thread takes the same chunk of every 16th row.
     const int line = remembered(thread / 8), column = first_column(product) + thread % 8 * 8;
     const uint32_t leaving = remembered(chunk_offset(line, thread % 8));
@@ -88,7 +88,8 @@ struct LayerEpilogue {
       if (kForm == Form::swiglu) f.apply_swiglu(x[0], x[1]);
       if (kForm == Form::any) activate(x, f);
 
-      if (row % kLot == 0) sync_warpgroup(consumer);  // the last lot has left
+      const bool rounds = Shape::kFp8 && !which;
+      if (row % kLot == 0 && !rounds) sync_warpgroup(consumer);  // the last lot has left
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
         if (block && gated) break;
@@ -96,16 +97,23 @@ struct LayerEpilogue {
 #pragma unroll
         for (int i = 0; i < 4; ++i) pairs[i] = pack<T>(x[block][2 * i], x[block][2 * i + 1]);
         store_matrices_transposed(
-            shared_address(staging) + staged + block * kBlockBytes + row % kLot * kLineBytes, pairs);
+            shared_address(staging) + staged + block * kBlockBytes + row % kLot * kLineBytes,
+            pairs);
       }
       if ((row + kPiece) % kLot) continue;
+      if (rounds) {
+        round_lot(layer.products[1].rounded, work, row + kPiece - kLot, gated);
+        if (row + kPiece >= rows) break;
+        continue;
+      }
 
       sync_warpgroup(consumer);
 #pragma unroll
       for (int down = 0; down < kLot; down += 16, to += 16 * product.e_pitch) {
         const char* const from = staging + leaving + down * kLineBytes;
-        const uint4 chunks[2] = {*reinterpret_cast<const uint4*>(from),
-                                 gated ? uint4{} : *reinterpret_cast<const uint4*>(from + kBlockBytes)};
+        const uint4 chunks[2] = {
+            *reinterpret_cast<const uint4*>(from),
+            gated ? uint4{} : *reinterpret_cast<const uint4*>(from + kBlockBytes)};
 #pragma unroll
         for (int block = 0; block < 2; ++block)
           if (inside[block] && row + kPiece - kLot + down + line < rows)
@@ -113,6 +121,28 @@ struct LayerEpilogue {
       }
       if (row + kPiece >= rows) break;
     }
+  }
+
+  // Under a gate a block of 128 columns is half in each consumer's buffer, so they share the work.
+  CKREG_DEVICE void round_lot(const Fp8Rows& to, const Work& work, int first_row,
+                              bool gated) const {
+    const auto sync_consumers = [] { asm volatile("bar.sync 3, 256;" ::: "memory"); };
+    const int thread = threadIdx.x - kWarpgroup, line = thread / 16, chunk = thread % 16;
+    const char* const from = staging - consumer * kStagingBytes + chunk_offset(line, chunk % 8) +
+                             chunk / 8 * (gated ? kStagingBytes : kBlockBytes);
+    sync_consumers();
+#pragma unroll 1
+    for (int block = 0; block < (gated ? 1 : 2); ++block) {
+      const int column = block * kScaleStep + chunk * 8;
+#pragma unroll
+      for (int down = 0; down < kLot; down += 16) {
+        const int row = first_row + down + line;
+        to.store<T>(
+            *reinterpret_cast<const uint4*>(from + block * kStagingBytes + down * kLineBytes),
+            work.m + row, work.n + column, row < work.rows && column < work.columns);
+      }
+    }
+    sync_consumers();
   }
 
   static CKREG_DEVICE void activate(float (&x)[2][8], const Activation<float>& f) {
@@ -155,8 +185,9 @@ struct LayerEpilogue {
     const Product& product = layer.products[1];
     const int lane = threadIdx.x % 32, row = first_row + lane % 4 * 2;
     const int column = first_box * kBoxRows + threadIdx.x / 32 % 4 * 16 + lane / 4;
-    char* const corner = product.e + int64_t(work.n + column) * sizeof(float) +
-                         (int64_t(work.split) * layer.routing.choices + work.m + row) * product.e_pitch;
+    char* const corner =
+        product.e + int64_t(work.n + column) * sizeof(float) +
+        (int64_t(work.split) * layer.routing.choices + work.m + row) * product.e_pitch;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int down = i / 4 % 2 * 8 + i % 2, across = i / 8 * kBoxRows + i / 2 % 2 * 8;

@@ -1,9 +1,10 @@
 // The tiles of both products, in the one order in which the blocks of tma_layer.cuh claim them.
 #pragma once
 
-#include "ckreg/cuda/tma_mainloop.cuh"
+#include "ckreg/cuda/tma_scaled_mainloop.cuh"
 #include "cuda_nonlinearity.cuh"
 #include "cuda_passes.h"
+#include "cuda_rounding.cuh"
 #include "cuda_walk.cuh"
 
 namespace fused_moe {
@@ -27,27 +28,37 @@ struct PerColumn {
 struct Product {
   CUtensorMap weights;
   PerColumn scale, bias;
+  ScaleLayout blocks;  // of quantized weights
+  Fp8Rows rounded;     // A, if it is fp8
   const char* a;
   char* e;
   uint32_t a_pitch;  // in bytes
   int64_t e_pitch;
-  int n, k;          // n counts the result's columns
+  int n, k;           // n counts the result's columns
   int splits, depth;  // of K, and the most that one of them has
   Pairing pairing;
   bool transposed;       // whether the weights are contiguous along N
   int gate_step, to_up;  // among the weights' columns
 
   CKREG_INLINE int tile_width(int tile_n) const { return tile_n >> (pairing != Pairing::none); }
+
+  // The weights' column at a place in the boxes of the tile that starts at `first`.
+  CKREG_DEVICE int source(int first, int place) const {
+    if (pairing == Pairing::none) return lesser(first + place, n - 1);
+    const bool boxes = pairing == Pairing::boxes;
+    const int result = boxes ? place / 128 * 64 + place % 64 : place / 2;
+    return lesser(first + result, n - 1) * gate_step + (boxes ? place / 64 : place) % 2 * to_up;
+  }
 };
 
 struct LayerParameter {
   Product products[2];
+  CUtensorMap hidden;  // the second product's A
   Routing routing;
   Activation<float> activation;
   // The tiles claimed. Then, for each share and each split of the second product's K, the finished
   // tiles of the first product that it reads.
   uint32_t* counters;
-  int policy;
 };
 
 struct Work {
@@ -55,7 +66,7 @@ struct Work {
   int product, expert;
   int m, rows, n, columns;
   int split, k_begin, k_end;
-  bool weights_read_once;
+  bool alone;                   // whether its rows are all of the expert's
   uint32_t *finished, awaited;  // a counter, and what it must reach before the second product
 };
 
@@ -74,7 +85,8 @@ class LayerScheduler {
     const int leader = __ffs(alike) - 1, count = expert >= 0 && lane == leader ? __popc(alike) : 0;
     const int end = int(running_sum(count));
     own_ = {expert, end - count, end};
-    const int row = __shfl_sync(kWholeWarp, own_.begin, leader) + __popc(alike & ((1u << lane) - 1));
+    const int row =
+        __shfl_sync(kWholeWarp, own_.begin, leader) + __popc(alike & ((1u << lane) - 1));
     if (expert >= 0) few_tokens[row] = lane / routing.top_k;
     if (blockIdx.x == 0 && lane < routing.choices) routing.rows[lane] = expert < 0 ? -1 : row;
   }
@@ -105,7 +117,7 @@ class LayerScheduler {
       const Product& second = layer_.products[1];
       const int width = layer_.products[0].tile_width(Shape::kTileN);
       const int fed = product_ ? split : quotient(int(tile.n), second.depth);
-      return {.steps = (k_end - k_begin + kTmaStep - 1) / kTmaStep,
+      return {.steps = (k_end - k_begin + Shape::kStep - 1) / Shape::kStep,
               .product = product_,
               .expert = share.expert,
               .m = int(tile.m),
@@ -115,7 +127,7 @@ class LayerScheduler {
               .split = split,
               .k_begin = k_begin,
               .k_end = k_end,
-              .weights_read_once = layer_.policy == 2 || (layer_.policy && tall == 1),
+              .alone = tall == 1,
               .finished = layer_.counters + 1 + int64_t(number) * second.splits + fed,
               .awaited = uint32_t(tall * quotient(k_end - k_begin + width - 1, width))};
     }
@@ -138,13 +150,6 @@ struct Affines {
   CKREG_DEVICE void read(const Product& product, const Work& work) {
     constexpr int kEach = Shape::kTileN / 32;
     const int lane = threadIdx.x % 32;
-    const auto source = [&](int place) {
-      if (product.pairing == Pairing::none) return lesser(work.n + place, product.n - 1);
-      const bool boxes = product.pairing == Pairing::boxes;
-      const int result = boxes ? place / 128 * 64 + place % 64 : place / 2;
-      return lesser(work.n + result, product.n - 1) * product.gate_step +
-             (boxes ? place / 64 : place) % 2 * product.to_up;
-    };
 #pragma unroll 1
     for (int is_bias = 0; is_bias < 2; ++is_bias) {
       const PerColumn& from = is_bias ? product.bias : product.scale;
@@ -157,7 +162,8 @@ struct Affines {
 #pragma unroll
           for (int i = 0; i < kEach; ++i)
             if constexpr (!std::is_integral_v<D>)
-              values[i] = convert<float>(first[source(lane + 32 * i) * from.column]);
+              values[i] =
+                  convert<float>(first[product.source(work.n, lane + 32 * i) * from.column]);
         });
 #pragma unroll
       for (int i = 0; i < kEach; ++i)

@@ -32,6 +32,16 @@ struct Barrier {
   CKREG_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  CKREG_DEVICE void arrive(uint32_t count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(count)
+                 : "memory");
+  }
+  CKREG_DEVICE void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
   // Once this thread's cp.async copies so far have landed.
   CKREG_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
@@ -59,6 +69,17 @@ struct Barrier {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
         : "memory");
+  }
+  // As `wait`, but it gives up after about as many nanoseconds.
+  CKREG_DEVICE bool wait_briefly(uint32_t phase, uint32_t nanoseconds) {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2, %3;"
+        "  selp.u32 %0, 1, 0, done; }"
+        : "=r"(passed)
+        : "r"(shared_address(this)), "r"(phase), "r"(nanoseconds)
+        : "memory");
+    return __all_sync(kWholeWarp, passed);
   }
   // A new barrier counts as having finished phase 1, so a producer's first wait passes.
   CKREG_DEVICE void wait(uint32_t phase) {

@@ -19,7 +19,7 @@ namespace ckreg::cuda {
 template <class Schedule, class Params, class T>
 Kernel* make_typed(const Problem& problem) {
   using Scheduler = typename Schedule::Scheduler;
-  if constexpr (Params::core == "tma" || Params::core == "tma_s8") {
+  if constexpr (Params::core == "tma" || Params::core == "tma_s8" || Params::core == "tma_fp8") {
     return new TiledKernel<Schedule, TmaCore<Params, T, Scheduler>>(problem);
   } else if constexpr (Params::core == "dmma") {
     DmmaCore<Params, T, Scheduler>::validate(problem);
@@ -40,7 +40,11 @@ template <class Schedule, class Params>
 Kernel* make_product(const Problem& problem) {
   validate_for_cores(problem);
   const DType dtype = problem.multiplied_as();
-  if constexpr (Params::core == "dmma") {
+  if constexpr (Params::core == "tma_fp8") {
+    if (problem.dtype(problem.e()) == DType::f16)
+      return make_typed<Schedule, Params, Half>(problem);
+    return make_typed<Schedule, Params, BFloat>(problem);
+  } else if constexpr (Params::core == "dmma") {
     if (dtype == DType::f32) return make_typed<Schedule, Params, float>(problem);
     if (dtype == DType::f64) return make_typed<Schedule, Params, double>(problem);
   } else if constexpr (Params::core == "tma_s8") {

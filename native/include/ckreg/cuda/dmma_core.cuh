@@ -78,7 +78,8 @@ static __global__ void __launch_bounds__(DmmaShape<Params, T>::kThreads, 1)
       memory.done[at.index].wait(at.phase ^ 1);
       const int32_t* const listed = listed_rows(launch.scheduler);
       work.place(problem, tile, launch.partial, listed);
-      if (tile.group != inspected) loader.inspect(problem.group(inspected = uint32_t(tile.group)), listed);
+      if (tile.group != inspected)
+        loader.inspect(problem.group(inspected = uint32_t(tile.group)), listed);
       if (threadIdx.x % loader.kThreads == 0) work.along_k[side] = loader.along_k;
       memory.placed[at.index].arrive();
       memory.placed[at.index].wait(at.phase);

@@ -6,23 +6,6 @@
 
 namespace ckreg::cuda {
 
-// Zeros, unless `inside`.
-template <int kBytes>
-CKREG_DEVICE void copy_if(bool inside, uint32_t to, uint64_t from) {
-#define CKREG_COPY(cache)                                             \
-  asm volatile(                                                       \
-      "{ .reg .pred outside; setp.eq.b32 outside, %2, 0;"             \
-      "  cp.async." cache ".shared.global [%0], [%1], %3, outside; }" \
-      :                                                               \
-      : "r"(to), "l"(from), "r"(int(inside)), "n"(kBytes))
-  if constexpr (kBytes == kChunkBytes) {
-    CKREG_COPY("cg");
-  } else {
-    CKREG_COPY("ca");
-  }
-#undef CKREG_COPY
-}
-
 // Two warps load each operand. Rows past the tile's last keep stale values, which reach only sums
 // that are never stored.
 template <class Shape>

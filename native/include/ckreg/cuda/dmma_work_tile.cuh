@@ -59,7 +59,8 @@ struct DmmaWorkTile {
   int64_t k_extents[Shape::kMostDepthRank], k_strides[2][Shape::kMostDepthRank];
 
   // Each thread of a warpgroup finds a row and a column.
-  CKREG_DEVICE void place(const Problem& problem, const Tile& found, const PartialSums& partial, const int32_t* listed) {
+  CKREG_DEVICE void place(const Problem& problem, const Tile& found, const PartialSums& partial,
+                          const int32_t* listed) {
     const Group group = problem.group(found.group);
     const Columns columns(group);
     const int thread = threadIdx.x, e = problem.e();

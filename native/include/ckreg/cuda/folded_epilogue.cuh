@@ -13,17 +13,18 @@ struct FoldedEpilogue {
   uint8_t activation;  // Op::add for none
   float scale[kColumns], bias[kColumns];
 
-  // B's later members are constant along K, so they scale the sums, as `factor` does. If the
-  // epilogue is hot, its affine steps fold into the same scale and one bias. A whole warp calls
-  // this.
-  CKREG_DEVICE void fold(const Problem& problem, const Tile& tile, float factor, bool hot) {
+  // Unless B is `quantized`, its later members are constant along K, so they scale the sums, as
+  // `factor` does. If the epilogue is hot, its affine steps fold into the same scale and one bias.
+  // A whole warp calls this.
+  CKREG_DEVICE void fold(const Problem& problem, const Tile& tile, float factor, bool hot,
+                         bool quantized = false) {
     constexpr int kEach = kColumns / 32;
     const int lane = threadIdx.x % 32;
     Affine affine[kEach];
 #pragma unroll
     for (Affine& each : affine) each.scale = factor;
     Op last = Op::add;
-    const int unused = tile.k_begin == tile.k_end ? problem.members(kB) - 1 : 0;  // by an empty sum
+    const int unused = quantized || tile.k_begin == tile.k_end ? problem.members(kB) - 1 : 0;
     int tensor = problem.operand(kB) + 1 + unused;
     const int steps = problem.members(kB) - 1 + (hot ? problem.step_count() : 0);
 #pragma unroll 1

@@ -6,6 +6,19 @@
 
 namespace ckreg::cuda {
 
+template <class T>
+CKREG_DEVICE void mma(Accumulator<T>* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define CKREG_MMA(shape, types, constraint)                                    \
+  asm("mma.sync.aligned." shape ".row.col." types                              \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
+      : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Half>) CKREG_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
+  if constexpr (std::is_same_v<T, BFloat>) CKREG_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+  if constexpr (std::is_same_v<T, int8_t>) CKREG_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
+#undef CKREG_MMA
+}
+
 // Eight warps share a tile. Each holds 32 columns of E, as two blocks of 16, and kRows rows.
 template <class T, int kTileM, int kTileN>
 struct WarpMultiplier {
@@ -38,8 +51,8 @@ struct WarpMultiplier {
           load_fragment(rows, a, a_transposed, first_row() + row, chunk);
 #pragma unroll
           for (int block = 0; block < kBlocks; ++block) {
-            mma(&sums[block][row / 2], columns[block], rows[0], rows[2]);
-            mma(&sums[block][row / 2 + 4], columns[block], rows[1], rows[3]);
+            mma<T>(&sums[block][row / 2], columns[block], rows[0], rows[2]);
+            mma<T>(&sums[block][row / 2 + 4], columns[block], rows[1], rows[3]);
           }
         }
       }
@@ -57,18 +70,6 @@ struct WarpMultiplier {
     } else {
       load_matrices<false>(fragment, tile + chunk_offset(row + lane % 16, chunk + lane / 16));
     }
-  }
-
-  static CKREG_DEVICE void mma(Acc* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define CKREG_MMA(shape, types, constraint)                                    \
-  asm("mma.sync.aligned." shape ".row.col." types                              \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
-      : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (std::is_same_v<T, Half>) CKREG_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
-    if constexpr (std::is_same_v<T, BFloat>) CKREG_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
-    if constexpr (std::is_same_v<T, int8_t>) CKREG_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
-#undef CKREG_MMA
   }
 
   // Plain multiply-adds, since the matrix instruction would round to tf32.

@@ -42,6 +42,23 @@ CKREG_DEVICE void store_matrices_transposed(uint32_t row, const uint32_t* m) {
                : "memory");
 }
 
+// By cp.async. Zeros, unless `inside`.
+template <int kBytes>
+CKREG_DEVICE void copy_if(bool inside, uint32_t to, uint64_t from) {
+#define CKREG_COPY(cache)                                             \
+  asm volatile(                                                       \
+      "{ .reg .pred outside; setp.eq.b32 outside, %2, 0;"             \
+      "  cp.async." cache ".shared.global [%0], [%1], %3, outside; }" \
+      :                                                               \
+      : "r"(to), "l"(from), "r"(int(inside)), "n"(kBytes))
+  if constexpr (kBytes == kChunkBytes) {
+    CKREG_COPY("cg");
+  } else {
+    CKREG_COPY("ca");
+  }
+#undef CKREG_COPY
+}
+
 // Lets wgmma and the copy engine see this thread's writes, after a barrier.
 CKREG_DEVICE void publish_to_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

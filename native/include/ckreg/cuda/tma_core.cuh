@@ -8,7 +8,7 @@
 #include "ckreg/cuda/persistent_scheduler.cuh"
 #include "ckreg/cuda/tiled_kernel.cuh"
 #include "ckreg/cuda/tma_epilogue.cuh"
-#include "ckreg/cuda/tma_mainloop.cuh"
+#include "ckreg/cuda/tma_scaled_mainloop.cuh"
 
 namespace ckreg::cuda {
 
@@ -16,6 +16,7 @@ template <class Shape>
 struct TmaMemory {
   Stage<Shape> stages[Shape::kStages];
   char staging[2][TmaEpilogue<Shape>::kStagingBytes];
+  typename Shape::Scales scales[Shape::kStages];
   WorkTile<Shape> work_tiles[Shape::kWorkTiles];
   Barrier full[Shape::kStages], empty[Shape::kStages];
   Barrier placed[Shape::kWorkTiles], folded[Shape::kWorkTiles], done[Shape::kWorkTiles];
@@ -55,7 +56,7 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
   auto& memory = *reinterpret_cast<TmaMemory<Shape>*>(bytes);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int rank = blockIdx.x % kCluster;
-  Mainloop<Shape> mainloop{memory.stages, memory.full, memory.empty};
+  Mainloop<Shape> mainloop{memory.stages, memory.full, memory.empty, memory.scales};
   PipelineState<Shape::kWorkTiles> at;
   const Header& header = launch.problem.header;
   const auto view = [&] {
@@ -69,7 +70,7 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
       prefetch(launch.problem.table, launch.problem.word_count * sizeof(int64_t));
   }
   if (threadIdx.x == 0) {
-    for (Barrier& barrier : memory.full) barrier.init(2);
+    for (Barrier& barrier : memory.full) barrier.init(2 + 32 * Shape::kFp8);
     for (Barrier& barrier : memory.empty) barrier.init((Shape::kPingpong ? 4 : 8) * kCluster);
     for (Barrier& barrier : memory.placed) barrier.init(32);
     for (Barrier& barrier : memory.folded) barrier.init(32);
@@ -106,12 +107,21 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
         };
         pin(sums);
         if (Shape::kPingpong) memory.turn[consumer].wait(turn_phase), turn_phase ^= 1;
-        work.steps ? mainloop.multiply(sums, work, first_box, pass_turn) : pass_turn();
+        if constexpr (Shape::kScaled) {
+          if (work.steps)
+            ScaledMainloop<Shape>{mainloop}.multiply(sums, work.tile.rows, work.steps, first_box,
+                                                     work.b_scales, true);
+          pass_turn();
+        } else {
+          work.steps ? mainloop.multiply(sums, work, first_box, pass_turn) : pass_turn();
+        }
         pin(sums);
         memory.folded[at.index].wait(at.phase);
         const CUtensorMap* map = source.maps(work.tile) + kE;
         if constexpr (Shape::kIntegers) {
-          epilogue.store_integers(sums, work, view(), launch.partial);
+          epilogue.store_sums(sums, work, view(), launch.partial);
+        } else if (Shape::kFp8 && !work.facts.store_width) {
+          epilogue.store_sums(sums, work, view(), launch.partial);
         } else if (!work.facts.store_width) {
           launch.partial.data ? epilogue.store_partial(sums, work, view(), launch.partial)
                               : epilogue.store_general(sums, work, view());
@@ -136,7 +146,19 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
       const auto want_next = [&] {
         if (counter) memory.persistent.want(at.index % Shape::kSchedulerWarps);
       };
-      const bool elected = elect_one();
+      if (Shape::kFp8 && warp == kA) {
+        for (;;) {
+          __syncwarp();
+          if (lane == 0) memory.done[at.index].arrive();  // first with the rehearsal
+          at.next();
+          memory.placed[at.index].wait(at.phase);
+          const WorkTile<Shape>& work = memory.work_tiles[at.index];
+          if (work.steps < 0) break;
+          mainloop.template load<kA>(work, source.maps(work.tile) + kA, false, rank, [] {});
+        }
+        asm volatile("cp.async.wait_all;" ::: "memory");
+      }
+      const bool elected = elect_one() && !(Shape::kFp8 && warp == kA);
       if (elected) memory.done[at.index].arrive();  // with the rehearsal
       for (at.next(); elected; at.next()) {
         memory.placed[at.index].wait(at.phase);
@@ -145,7 +167,7 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
           if (warp == kB) want_next();  // or the other scheduler warp would never learn it
           break;
         }
-        if (warp == kA) {
+        if (!Shape::kFp8 && warp == kA) {
           mainloop.template load<kA>(work, source.maps(work.tile) + kA, ragged_k, rank, [] {});
         } else {
           mainloop.template load<kB>(work, source.maps(work.tile) + kB, ragged_k, rank, want_next);
@@ -176,13 +198,18 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
         WorkTile<Shape>& work = memory.work_tiles[at.index];
         memory.done[at.index].wait(at.phase ^ 1);
         place_boxes(work, tile, facts, header, memory.dimensions);
+        if constexpr (Shape::kScaled) place_scales(work, tile, problem);
         if (lane == 0) {
           work.tile = tile, work.facts = facts, work.skipped = 0;
           work.steps = int(tile.k_end - tile.k_begin + Shape::kStep - 1) / Shape::kStep;
         }
         memory.placed[at.index].arrive();
+        if (tile.k_begin < tile.k_end) {
+          if constexpr (Shape::kScaled) work.b_scales.prefetch();
+          if constexpr (Shape::kFp8) work.a_scales.prefetch();
+        }
         if constexpr (!Shape::kIntegers)
-          work.epilogue.fold(problem, tile, Shape::kWeightScale, facts.store_width);
+          work.epilogue.fold(problem, tile, Shape::kWeightScale, facts.store_width, Shape::kScaled);
         memory.folded[at.index].arrive();
       }
       memory.done[at.index].wait(at.phase ^ 1);
@@ -210,6 +237,7 @@ class TmaCore {
 
   TmaCore(const Problem& problem, int64_t work)
       : map_bytes_(problem.header->groups > 1 ? problem.header->groups * sizeof(GroupMaps) : 0) {
+    Shape::validate(problem);
     const DeviceScope scope(problem, true);  // the grid is for the whole device
     allow_shared_memory(problem, kKernel, kBytes);
     set_attribute(problem, reinterpret_cast<const void*>(kKernel),

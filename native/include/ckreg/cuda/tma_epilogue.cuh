@@ -14,7 +14,10 @@ struct TmaEpilogue {
   // int8 weights leave room to stage a whole tile, which then needs no barrier for each box.
   static constexpr bool kWhole =
       Shape::kInt8 && Shape::kFlat && Shape::kBlocks == 1 && Shape::kStages <= 4;
+  static constexpr bool kCramped =
+      Shape::kScaled && Shape::kStages * Shape::kStageBytes > 176 * 1024;
   static constexpr int kBuffers = Shape::kIntegers ? 0
+                                  : kCramped       ? 1
                                   : kWhole         ? Shape::kABoxes
                                                    : lesser(2, Shape::kABoxes* Shape::kBlocks);
   static constexpr int kPieceRows = 32, kDown = Shape::kTileM / kPieceRows, kPitch = kBoxRows + 1;
@@ -50,16 +53,18 @@ struct TmaEpilogue {
                  pitch);
   }
 
-  // An int32 matrix that has no steps is stored as partial sums are.
-  CKREG_DEVICE void store_integers(const Sums& sums, const WorkTile<Shape>& work,
-                                   const Problem& problem, const PartialSums& partial) {
+  // A matrix of the sums' own type that has no steps is stored as partial sums are.
+  CKREG_DEVICE void store_sums(const Sums& sums, const WorkTile<Shape>& work,
+                               const Problem& problem, const PartialSums& partial) {
     const Tile& tile = work.tile;
     const Group group = problem.group(tile.group);
     const int e = problem.e();
     const Modes m = group.modes(e, kM), n = group.modes(e, kN);
-    const bool plain = !problem.step_count() && problem.dtype(e) == DType::i32 && m.rank == 1 &&
-                       n.rank == 1 && n.stride[0] == 1;
-    if (!plain && !partial.data) return store_general(sums, work, problem);
+    const bool plain = !problem.step_count() &&
+                       problem.dtype(e) == (Shape::kIntegers ? DType::i32 : DType::f32) &&
+                       m.rank == 1 && n.rank == 1 && n.stride[0] == 1;
+    // The vote shows that the warp stays together, without which the mainloop needs more registers.
+    if (!__all_sync(kWholeWarp, plain) && !partial.data) return store_general(sums, work, problem);
 
     const int64_t pitch = partial.data ? Columns(group).count() : m.stride[0];
     Acc* const corner = partial.data ? partial.of<Acc>(tile, pitch)

@@ -9,7 +9,7 @@ namespace ckreg::cuda {
 
 template <class Shape>
 struct Stage {
-  char a[Shape::kABoxes][Shape::kABoxBytes];
+  char a[Shape::kALines * Shape::kABoxes][Shape::kABoxBytes];
   char b[Shape::kBBoxes][Shape::kBBoxBytes];
 };
 
@@ -20,11 +20,13 @@ struct Mainloop {
 
   Stage<Shape>* stages;
   Barrier *full, *empty;
+  typename Shape::Scales* scales;  // for each stage
 
   PipelineState<Shape::kStages> at;
 
   // The blocks of a cluster have the same rows, so each fetches its share of A for all of them.
   // `nearly_done` is called once, early enough for the next tile to be located in time.
+  // One thread calls this, but a whole warp for an fp8 A, since it copies the scales too.
   template <Side kSide, class NearlyDone>
   CKREG_DEVICE void load(const WorkTile<Shape>& work, const CUtensorMap* map, bool ragged_k,
                          int rank, NearlyDone nearly_done) {
@@ -32,6 +34,10 @@ struct Mainloop {
     constexpr int kRows = kSide == kA ? Shape::kARows : kBoxRows,
                   kSharers = kSide == kA ? Shape::kCluster : 1;
     constexpr int kBytes = kSide == kA ? Shape::kABoxBytes : Shape::kBBoxBytes;
+    constexpr int kLines = kSide == kA ? Shape::kALines : 1;
+    constexpr bool kCopiesScales = kSide == kA && Shape::kFp8;
+    int packed = 0;
+    if constexpr (kSide == kB && Shape::kQuantized) packed = work.b_scales.layout.is_packed();
     constexpr int kOwn = (kBoxes + kSharers - 1) / kSharers;
     const int boxes =
         ((kSide == kA ? work.tile.rows : greater(work.tile.columns, 0)) + kRows - 1) / kRows;
@@ -44,6 +50,8 @@ struct Mainloop {
       if (Shape::kFlat && kSide == kA)
         corners[i].at[3] = corners[i].at[4] = 0;  // constants are free
     }
+    uint32_t a_scales[Shape::kTileM / 32], b_scales[Shape::kTileN / 32];
+    if constexpr (kCopiesScales) work.a_scales.of_lane(a_scales), work.b_scales.of_lane(b_scales);
     constexpr int kLead = 8;  // steps
     int until_signal = work.steps - kLead;
     if (until_signal <= 0) nearly_done();
@@ -51,7 +59,7 @@ struct Mainloop {
 #pragma unroll 1
     for (int k = int(work.tile.k_begin); k < k_end; k += Shape::kStep, at.next()) {
       const int depth = lesser(Shape::kStep, k_end - k);
-      const int moves[3] = {transposed ? 0 : k,
+      const int moves[3] = {transposed ? 0 : k >> packed,
                             ragged_k     ? Shape::kStep - depth
                             : transposed ? k
                                          : 0,
@@ -59,14 +67,24 @@ struct Mainloop {
       char* const destination =
           (kSide == kA ? stages[at.index].a[0] : stages[at.index].b[0]) + first * kBytes;
       empty[at.index].wait(at.phase ^ 1);
-      full[at.index].arrive_expecting(boxes * kBytes);
+      if (!kCopiesScales || elect_one()) {
+        full[at.index].arrive_expecting(boxes * kLines * kBytes >> packed);
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        if (first + i * kSharers >= boxes) break;
-        Corner corner = corners[i];
+        for (int i = 0; i < kOwn; ++i) {
+          if (first + i * kSharers >= boxes) break;
+          Corner corner = corners[i];
 #pragma unroll
-        for (int place = 0; place < 3; ++place) corner.at[place] += moves[place];
-        load_box<kSharers>(destination + i * kSharers * kBytes, map, corner, full[at.index]);
+          for (int place = 0; place < 3; ++place) corner.at[place] += moves[place];
+#pragma unroll
+          for (int line = 0; line < kLines; ++line, corner.at[0] += kTmaStep)
+            load_box<kSharers>(destination + (line * kBoxes + i * kSharers) * kBytes, map, corner,
+                               full[at.index]);
+        }
+      }
+      if constexpr (kCopiesScales) {
+        scales[at.index].template copy_rows<32>(work.a_scales.floats_at(k), a_scales);
+        scales[at.index].template copy_columns<32>(work.b_scales.floats_at(k), b_scales);
+        full[at.index].arrive_after_copies();
       }
       if (--until_signal == 0) nearly_done();
     }
@@ -91,9 +109,11 @@ struct Mainloop {
   }
 
   template <bool kATransposed, bool kBTransposed, class Issued>
-  CKREG_DEVICE void multiply_in(Sums& sums, int rows, const int& steps, int first_box, Issued issued) {
+  CKREG_DEVICE void multiply_in(Sums& sums, int rows, const int& steps, int first_box,
+                                Issued issued) {
     // Each width is a loop of its own, so only the usual layouts get the finest.
-    constexpr int kUnit = Shape::kFlat && !kATransposed && !kBTransposed ? kLeastWidth : Shape::kGranule;
+    constexpr int kUnit =
+        Shape::kFlat && !kATransposed && !kBTransposed ? kLeastWidth : Shape::kGranule;
     visit_constant<0, Shape::kTileM / kUnit>((rows - 1) / kUnit, [&](auto units) {
       constexpr int kWidth = (units + 1) * kUnit;
       if constexpr (Shape::kInt8) {
@@ -104,13 +124,13 @@ struct Mainloop {
     });
   }
 
- private:
   CKREG_DEVICE void release(int held) {
     const int lane = threadIdx.x % 32;
     if (lane < Shape::kCluster)
       Shape::kCluster > 1 ? empty[held].arrive_in_block(lane) : empty[held].arrive();
   }
 
+ private:
   template <int kWidth, bool kATransposed, bool kBTransposed, class Issued>
   CKREG_DEVICE void multiply_same(Sums& sums, int steps, int first_box, Issued issued) {
     int previous = -1;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "ckreg/cuda/barrier.cuh"
+#include "ckreg/cuda/block_scales.cuh"
 #include "ckreg/cuda/folded_epilogue.cuh"
 #include "ckreg/cuda/tma_maps.h"
 #include "ckreg/cuda/wgmma.cuh"
+#include "ckreg/validate.h"
 
 namespace ckreg::cuda {
 
@@ -18,9 +20,13 @@ struct TmaShape {
   // Cooperative consumers share each tile by its columns. Pingpong ones take whole tiles in turn,
   // so that one's epilogue runs under the other's mainloop.
   static constexpr bool kPingpong = Params::consumers == "alternate";
-  static constexpr int kStep = kLineBytes / sizeof(T);
   static constexpr bool kIntegers = std::is_integral_v<T>;  // int8 by int8
   static constexpr bool kInt8 = Params::b_type == "int8";
+  // Weights with scales along K are dequantized, or else they and A are fp8, and T is E's type.
+  static constexpr bool kQuantized = Params::b_type == "quantized", kFp8 = Params::b_type == "fp8";
+  static constexpr bool kScaled = kQuantized || kFp8;
+  static constexpr int kStep = kScaled ? kScaleStep : kLineBytes / sizeof(T);
+  static constexpr int kASize = kFp8 ? 1 : sizeof(T), kALines = kStep * kASize / kLineBytes;
   // The sums fall short by this factor. See widen_pair.
   static constexpr float kWeightScale = kInt8 && std::is_same_v<T, BFloat> ? 64 : 1;
   static constexpr int kTileM = Params::tile_m, kTileN = Params::tile_n;
@@ -33,6 +39,7 @@ struct TmaShape {
   static constexpr TileShape kShape{kTileM, kTileN * kCluster, kGranule};
   static constexpr int kEPieces = kFlat ? 1 : 4;  // at most, in a box's columns
   static constexpr int kABoxBytes = kARows * kLineBytes, kBBoxBytes = kBoxBytes / (kInt8 ? 2 : 1);
+  static constexpr int kStageBytes = kALines * kABoxes * kABoxBytes + kBBoxes * kBBoxBytes;
 
   static constexpr bool kSharesMultiprocessor = Params::blocks > 1;
   static constexpr int kWorkTiles = kPingpong ? 6 : 2, kSchedulerWarps = 2;
@@ -42,9 +49,24 @@ struct TmaShape {
   // warpgroup.
   static constexpr bool kBesidePacker = Params::core == "panels";
   static constexpr int kBoundThreads = kTmaThreads + kBesidePacker * kWarpgroup;
-  static constexpr int kConsumerRegisters = kBesidePacker ? 152 : kSums <= 128 ? 200 : 224;
+  static constexpr int kConsumerRegisters = kBesidePacker            ? 152
+                                            : kScaled || kSums > 160 ? 224
+                                            : kSums > 128            ? 208
+                                                                     : 200;
   static constexpr int kProducerRegisters = (kBesidePacker ? 384 : 504) - 2 * kConsumerRegisters;
+  using ColumnScales = BlockScales<kScaled * kTileN>;
+  using Scales = StepScales<kFp8 * kTileM, kFp8 * kTileN>;
   static_assert(kTileM % kGranule == 0 && kTileM <= 256 && kBlocks >= 1);
+
+  // The layer rounds its own A, so it asks only about B.
+  static void validate(const Problem& problem, bool rounds_a = false) {
+    const Op a = problem.format(kA).op, b = problem.format(kB).op;
+    require(a == (kFp8 && !rounds_a ? Op::fp8 : Op::add),
+            "this instance takes no A in the format of code ", a);
+    require(kQuantized ? b == Op::fp8 || b == Op::int4 || b == Op::mxfp4
+                       : b == (kFp8 ? Op::fp8 : Op::add),
+            "this instance takes no B in the format of code ", b);
+  }
 };
 
 template <class Shape>
@@ -57,6 +79,8 @@ struct WorkTile {
   // A box of E starts at the sum of a row's corner and a column's.
   Corner a[Shape::kABoxes], b[Shape::kBBoxes];
   Corner e_rows[Shape::kABoxes], e_columns[Shape::kBBoxes * Shape::kEPieces];
+  [[no_unique_address]] BlockScales<Shape::kFp8 * Shape::kTileM> a_scales;
+  [[no_unique_address]] typename Shape::ColumnScales b_scales;
 
   FoldedEpilogue<Shape::kTileN> epilogue;  // ready later than the rest
 };
@@ -131,6 +155,21 @@ CKREG_DEVICE void place_boxes(WorkTile<Shape>& work, const Tile& tile, GroupMaps
       : e_column < 0 ? work.e_rows + e_row
                      : work.e_columns + e_column) = corner;
   }
+}
+
+template <class Shape>
+CKREG_DEVICE void place_scales(WorkTile<Shape>& work, const Tile& tile, const Problem& problem) {
+  const Group group = problem.group(tile.group);
+  const Columns columns(group);
+  const auto place = [&](auto& scales, Side side, auto source) {
+    const uint64_t* const addresses = group.addresses + problem.operand(side) + 1;
+    scales.place(ScaleLayout::of(problem, group, side, addresses), tile.batch, int(tile.k_begin),
+                 int(tile.k_end), source);
+  };
+  place(work.b_scales, kB,
+        [&](int line) { return columns.source(lesser(tile.n + line, columns.n - 1)); });
+  if constexpr (Shape::kFp8)
+    place(work.a_scales, kA, [&](int line) { return tile.m + lesser(line, tile.rows - 1); });
 }
 
 }  // namespace ckreg::cuda

@@ -115,6 +115,12 @@ struct Wgmma;
                    " {" CKREG_SUMS_##width "}, %" #i0 ", %" #i1 ", 1;"                          \
                    : CKREG_BIND_##width("+r") : "l"(columns), "l"(rows));                       \
     }                                                                                           \
+    template <bool kAdds>                                                                       \
+    static CKREG_DEVICE void multiply_fp8(float* d, uint64_t rows, uint64_t columns) {          \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"               \
+                   " {" CKREG_SUMS_##width "}, %" #i0 ", %" #i1 ", %" #i2 ", 1, 1;"             \
+                   : CKREG_BIND_##width("+f") : "l"(columns), "l"(rows), "n"(int(kAdds)));      \
+    }                                                                                           \
     template <class T, bool kRowsTransposed>                                                    \
     static CKREG_DEVICE void add(float* d, uint64_t rows, const uint32_t (&columns)[4]) {       \
       CKREG_WGMMA_ANY(width, "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, %" #i5, \

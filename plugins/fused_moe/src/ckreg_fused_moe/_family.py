@@ -52,30 +52,30 @@ class FusedMoe(ChainFamily):
 
     # On the TMA core the layer has loaders and an epilogue of its own, and so its own rules.
 
-    def is_supported_argument(self, argument: ckreg.ExpertLayer) -> ckreg.Support:
-        if self.target.name.startswith("sm_"):
-            if (most := max(argument.tokens * argument.top_k, argument.experts)) > _MOST_ROWS:
-                return ckreg.Support.refuse(f"choices and experts must be at most 2**30, not {most}")
+    def is_supported_argument(self, argument: Any) -> ckreg.Support:
+        most = max(argument.tokens * argument.top_k, argument.experts)
+        if most > _MOST_ROWS and self.target.name.startswith("sm_"):
+            return ckreg.Support.refuse(f"choices and experts must be at most 2**30, not {most}")
         if not self._on_tma:
             return super().is_supported_argument(argument)
-        reason = _tma.refusal(self.params, self.chain(argument))
+        reason = _tma.refusal(self.params, self.chain(argument), argument.activations)
         return ckreg.Support.refuse(reason) if reason else ckreg.Support()
 
-    def estimate(self, argument: ckreg.ExpertLayer) -> float | None:
+    def estimate(self, argument: Any) -> float | None:
         if not self._on_tma:
             return super().estimate(argument)
-        return _tma_cost.best(self.params, self.target, argument).seconds
+        return _tma_cost.best(self.params, self.target, self.chain(argument)).seconds
 
-    def arrange(self, argument: ckreg.ExpertLayer) -> Chain:
+    def arrange(self, argument: Any) -> Chain:
         if not self._on_tma:
             return super().arrange(argument)
         up, down = (chain := self.chain(argument)).gemms
-        splits = _tma_cost.best(self.params, self.target, argument).splits
+        splits = _tma_cost.best(self.params, self.target, chain).splits
         return replace(chain, gemms=(up, replace(down, k_batch=splits)))
 
     @property
     def _on_tma(self) -> bool:
-        return bool(self.params.__struct_config__.tag == "tma")
+        return bool(self.params.__struct_config__.tag in ("tma", "tma_fp8"))
 
 
 def _rows(argument: ckreg.ExpertLayer, name: str, dtype: str, columns: int) -> ckreg.Tensor:

@@ -6,20 +6,23 @@ import ckreg
 from ckreg.cores import Chain
 
 _HALVES = "float16", "bfloat16"
+_STORED = {"int8": ("int8",), "quantized": ("fp8", "mxfp4", "int4"), "fp8": ("fp8",)}  # by b_type
 _LONGEST = 2**28  # of a row, whose bytes are counted in 32 bits
 _MOST_TILES = 2**31
 
 
-def refusal(params: Any, chain: Chain) -> str | None:
+def refusal(params: Any, chain: Chain, activations: str | None) -> str | None:
     """It reads the chain's tensors, whose alignment is all that it asks of an address."""
     up, down = chain.gemms
     x, weights = up.tensors[0], [up.tensor(0, up.b), down.tensor(0, down.b)]
     if x.dtype not in _HALVES:
         return f"x must be float16 or bfloat16, and it is {x.dtype}"
-    dtype = x.dtype if params.b_type == "same" else params.b_type
-    for weight in weights:
-        if weight.dtype != dtype:
-            return f"{weight.name} must be {dtype}, and it is {weight.dtype}"
+    taken = _STORED.get(params.b_type, (x.dtype,))
+    for gemm, weight in zip(chain.gemms, weights, strict=True):
+        if (stored := gemm.b_format.name if gemm.b_format else weight.dtype) not in taken:
+            return f"{weight.name} must be {' or '.join(taken)}, and it is {stored}"
+    if params.b_type == "fp8" and activations != "fp8":
+        return "it rounds the tokens, so it needs activations='fp8'"
     _, choices, hidden, intermediate = sizes = down.extents[0].tolist()
     if not all(sizes):
         return "this core is for a layer that is not empty"
@@ -31,6 +34,8 @@ def refusal(params: Any, chain: Chain) -> str | None:
         return _said_of(x, "must have contiguous rows, in order and under 2**28 apart")
     if x.address % 16 or (x.shape[0] > 1 and x.strides[0] % 8):
         return _said_of(x, "must have rows that start on 16-byte boundaries")
+    if reason := params.scales_refusal(up) or params.scales_refusal(down):
+        return str(reason)
     if reason := _weight_refusal(weights[0]) or _weight_refusal(weights[1]):
         return reason
     if weights[0].strides[1] != 1 and intermediate * weights[0].itemsize % 16:

@@ -1,0 +1,123 @@
+// Where the TMA core finds the scales and zeros of a quantized operand. They are too small and too
+// loosely aligned for the copy engine.
+#pragma once
+
+#include "ckreg/cuda/shared_tile.cuh"
+
+namespace ckreg::cuda {
+
+constexpr int kScaleStep = 128;  // of K, in a stage of quantized weights
+
+struct ScaleLayout {
+  const char *scales, *zeros;  // the zeros, if any, have the scales' strides
+  Op format;
+  DType type;
+  int64_t batch;
+  uint32_t row, k;  // strides
+  int row_shift, k_shift;
+
+  // A block is 1, 32, 64 or 128 long.
+  static CKREG_INLINE ScaleLayout of(const Problem& problem, const Group& group, Side side,
+                                     const uint64_t* scales_and_zeros) {
+    const Format format = problem.format(side);
+    const int tensor = problem.operand(side) + 1;
+    const auto stride = [&](Axis axis) { return group.modes(tensor, axis).stride[0]; };
+    const auto shift = [](int64_t size) { return size == 1 ? 0 : 5 + int(size) / 64; };
+    return {reinterpret_cast<const char*>(scales_and_zeros[0]),
+            format.has_zeros ? reinterpret_cast<const char*>(scales_and_zeros[1]) : nullptr,
+            format.op,
+            problem.dtype(tensor),
+            stride(kBatch),
+            uint32_t(stride(side == kA ? kM : kN)),
+            uint32_t(stride(kK)),
+            shift(format.rows),
+            shift(format.depth)};
+  }
+
+  CKREG_INLINE bool is_packed() const { return Format{format}.is_packed(); }
+};
+
+// For the `kLines` lines of a tile's boxes. It lives in shared memory.
+template <int kLines>
+struct BlockScales {
+  ScaleLayout layout;  // of the tile's batch
+  int k_begin, k_last;
+  bool in_sixteens;  // whether each sixteen lines share their scales
+  uint32_t first[kLines];
+
+  // A whole warp calls this, and `prefetch`. `source` says which of the operand's rows a line
+  // holds.
+  template <class Source>
+  CKREG_DEVICE void place(ScaleLayout whole, int64_t batch, int begin, int end, Source source) {
+    const int lane = threadIdx.x % 32;
+    bool alike = true;
+#pragma unroll
+    for (int i = 0; i < kLines; i += 32) {
+      const uint32_t own = (uint32_t(source(i + lane)) >> whole.row_shift) * whole.row;
+      first[i + lane] = own, alike &= own == __shfl_sync(kWholeWarp, own, 0, 16);
+    }
+    alike = __all_sync(kWholeWarp, alike);
+    whole.scales += batch * whole.batch * size_of(whole.type);
+    if (whole.zeros) whole.zeros += batch * whole.batch;
+    if (lane == 0) layout = whole, k_begin = begin, k_last = end - 1, in_sixteens = alike;
+    __syncwarp();
+  }
+
+  CKREG_DEVICE void of_lane(uint32_t (&offsets)[kLines / 32]) const {
+#pragma unroll
+    for (int i = 0; i < kLines / 32; ++i) offsets[i] = first[32 * i + threadIdx.x % 32];
+  }
+  CKREG_DEVICE const float* floats_at(int k) const {
+    return reinterpret_cast<const float*>(layout.scales) + uint32_t(k) / kScaleStep * layout.k;
+  }
+
+  // A step cannot wait for the memory, so L2 is asked while the tile before is still multiplied.
+  CKREG_DEVICE void prefetch() const {
+    constexpr int kFetched = 64;  // bytes at a time
+    const int size = size_of(layout.type), last = k_last >> layout.k_shift;
+    const int apart = layout.k == 1 ? kFetched / size : 1;
+#pragma unroll 1
+    for (int block = k_begin >> layout.k_shift; block < last + apart; block += apart) {
+#pragma unroll 1
+      for (int line = threadIdx.x % 32; line < kLines; line += 32) {
+        const uint64_t at = first[line] + lesser(block, last) * layout.k;
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(layout.scales + at * size));
+        if (layout.zeros) asm volatile("prefetch.global.L2 [%0];" ::"l"(layout.zeros + at));
+      }
+    }
+  }
+};
+
+template <>
+struct BlockScales<0> {};
+
+// A step's float32 scales, when both operands are fp8.
+template <int kRows, int kColumns>
+struct alignas(16) StepScales {
+  // Each sixteen rows are in the order that puts a thread's four side by side.
+  float rows[round_up(kRows, 64)], columns[kColumns];
+
+  // `kThreads` call these, each with the offsets of every `kThreads`th row or column.
+  template <int kThreads, int kCount>
+  CKREG_DEVICE void copy_rows(const float* from, const uint32_t (&offsets)[kCount]) {
+    const int own = threadIdx.x % kThreads;
+    copy<kThreads>(rows + (own & ~14) + (own & 6) * 2 + (own & 8) / 4, from, offsets);
+  }
+  template <int kThreads, int kCount>
+  CKREG_DEVICE void copy_columns(const float* from, const uint32_t (&offsets)[kCount]) {
+    copy<kThreads>(columns + threadIdx.x % kThreads, from, offsets);
+  }
+
+ private:
+  template <int kThreads, int kCount>
+  static CKREG_DEVICE void copy(float* own, const float* from, const uint32_t (&offsets)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      copy_if<4>(true, shared_address(own + kThreads * i), uint64_t(from + offsets[i]));
+  }
+};
+
+template <>
+struct StepScales<0, 0> {};
+
+}  // namespace ckreg::cuda
