@@ -101,6 +101,8 @@ def test_a_linear_layer_and_its_derivatives(device, monkeypatch, options):
     layer = convert(torch.nn.Linear(300, 130, device=device), **options)
     plain, x = expanded(layer), torch.randn(2, 3, 300, device=device, requires_grad=True)
     assert torch.equal(layer.weight, plain.weight) and type(plain) is torch.nn.Linear
+    assert repr(layer.weight[1]) == repr(plain.weight.data[1])
+    assert layer.weight.tolist() == layer.weight.cpu().numpy().tolist() == plain.weight.tolist()
     widths, real = [], ckreg.Quantized.dequantize
     monkeypatch.setattr(
         ckreg.Quantized, "dequantize", lambda q: widths.append(q.shape[1]) or real(q)

@@ -69,6 +69,15 @@ class Floats(Tensor):
         args, kwargs = tree_map_only(cls, lambda x: x._expand(), (args, kwargs or {}))
         return op(*args, **kwargs)
 
+    def tolist(self) -> Any:
+        return self._expand().tolist()
+
+    def numpy(self, **options: Any) -> Any:
+        return self._expand().numpy(**options)
+
+    def __repr__(self) -> str:
+        return repr(self._expand())
+
     @property
     def data(self) -> Tensor:
         return self
