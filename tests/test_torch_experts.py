@@ -442,7 +442,7 @@ def test_int8_models(device, name):
         assert 0 < errors.median() < 0.03  # a token near a tie may go to another expert
         assert model.generate(tokens, max_new_tokens=2, do_sample=False).shape == (2, 11)
         model.set_experts_implementation("eager")
-        with pytest.raises(RuntimeError):  # rather than run without the scales
+        with pytest.raises(ckreg.ArgumentError, match='only "ckreg" runs'):
             model(tokens)
 
 

@@ -226,12 +226,29 @@ def test_state_dicts(name, format):
             assert torch.equal(model(tokens).logits, codes(tokens).logits)
 
 
-def test_another_formats_state_dict_is_refused():
-    kinds = [{"format": "mxfp4"}, {"format": "int4", "block": (1, 32)}]
-    first, second = (convert(torch.nn.Linear(64, 2), **options) for options in kinds)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"format": "mxfp4"}, "not of this model's"), (FORMATS["int4"], "agree on zeros")],
+)
+def test_another_formats_state_dict_is_refused(options, message):
+    kinds = options, {"format": "int4", "block": (1, 32)}
+    first, second = (convert(torch.nn.Linear(64, 2), **each) for each in kinds)
     for model, other in (first, second), (second, first):
-        with pytest.raises(ckreg.ArgumentError, match="not of this model's"):
-            model.load_state_dict(other.state_dict())
+        with pytest.raises(ckreg.ArgumentError, match=message):
+            model.load_state_dict(other.state_dict(), strict=False)
+
+
+def test_a_call_follows_tensors_that_were_replaced():
+    layer, x = convert(torch.nn.Linear(64, 2, bias=False), "int4"), torch.randn(64)
+    y = layer(x)
+    layer.weight_scale = 2 * layer.weight_scale
+    assert torch.equal(layer(x), 2 * y)
+    layer.weight_codes.data = layer.weight_codes.flip(0)
+    layer.weight_scale.data = layer.weight_scale.flip(0)
+    assert torch.equal(layer(x), 2 * y.flip(0))
+    layer.weight_scale.untyped_storage().resize_(0)
+    with pytest.raises(ckreg.ArgumentError):
+        layer(x)
 
 
 @each_pair
@@ -395,11 +412,15 @@ def test_in_a_cuda_graph(options):
 
 def test_mistakes_change_nothing():
     module, layer = experts_module("cpu"), convert(torch.nn.Linear(4, 2), "int8")
-    odd = experts_module("cpu")
+    odd, wide, int4 = (experts_module("cpu") for _ in range(3))
+    quantize_experts(int4, "int4")
     odd.down_proj = torch.nn.Parameter(odd.down_proj[..., 1:])
     for call, message in [
         (lambda: quantize_experts(module, "int3"), "int3"),
         (lambda: quantize_experts(module, "int4", block=(1, 48)), "48"),
+        (lambda: quantize_experts(module, "int4", block=(1, 16)), "a model in int4"),  # a whole row
+        (lambda: quantize_experts(int4, "int4", zeros=True), "int4 already"),
+        (lambda: quantize_experts(convert(wide, "fp8"), "fp8", block=(1, 128)), "fp8 already"),
         (lambda: quantize_experts(module, "fp8", "int4"), "activations is 'int4'"),
         (lambda: quantize_experts(odd, "int4"), "down_proj of Experts has 23 inputs"),
         (lambda: quantize_experts(quantize_experts(experts_module("cpu")), "fp8"), "int8 already"),

@@ -31,7 +31,9 @@ class Signature:
 
     __slots__ = ("_holders", "addresses", "arrays", "facts", "rooms", "shapes")
 
-    def __init__(self, operands: Iterable[Any], options: Iterable[Any]) -> None:
+    def __init__(
+        self, operands: Iterable[Any], options: Iterable[Any], is_call: bool = True
+    ) -> None:
         """`operands` are arrays, Quantized, None, and lists of them. Anything else raises."""
         self.facts: list[object] = [_frozen(options)]
         self.shapes: list[tuple[int, ...]] = []
@@ -40,7 +42,7 @@ class Signature:
         self.rooms: list[int] = []  # the bytes from each torch tensor to the end of its storage
         self._holders: list[Any] = []
         self._read(operands)
-        if _torch_types and is_watching():
+        if is_call and _torch_types and is_watching():
             raise TypeError("only a full description can tell what torch is following")
 
     def _read(self, operands: Iterable[Any]) -> None:
@@ -67,6 +69,13 @@ class Signature:
             elif x is None:
                 facts.append(None)
                 continue
+            elif kind is Settled:
+                facts.append(x.facts)
+                self.shapes += x.read.shapes
+                self.arrays += x.read.arrays
+                self.addresses += x.read.addresses
+                self.rooms += x.read.rooms
+                continue
             elif kind is Quantized:
                 facts += x.format, x.block, x.transposed
                 self._read((x.values, x.scales, x.zeros))
@@ -91,6 +100,18 @@ class Signature:
             self.shapes.append(shape)
             self.arrays.append(x)
             self.addresses.append(address)
+
+
+class Settled(Quantized):
+    """One that is read once, since only its owner can move or reshape its torch tensors."""
+
+    __slots__ = ("facts", "read")
+
+    def __init__(self, q: Quantized) -> None:
+        for name in Quantized.__slots__:
+            setattr(self, name, getattr(q, name))
+        self.read = Signature([q], (), is_call=False)
+        self.facts = sys.intern(repr(self.read.facts))  # which is hashed only once
 
 
 def is_plain_torch(array: Any) -> bool:

@@ -101,8 +101,9 @@ class Quantizer(HfQuantizer):
             for saved in group["weights"]:  # perhaps by a class with another head, or none
                 for path in saved, saved.removeprefix(base), base + saved:
                     if (place := _place(model, path))[0] is not None:
-                        _check_implementation(place[0])
                         _hold(model, path, _blank(_shape(*place), group), group["activations"])
+                        if isinstance(place[0], _weights.Experts):
+                            place[0]._check_implementation()
                         break
         _linear.untie(model)
 
@@ -114,14 +115,6 @@ class Quantizer(HfQuantizer):
                 raise ArgumentError(f"the checkpoint lacks a tensor of {path}")
         self.remove_quantization_config(model)
         return model
-
-
-def _check_implementation(module: Module) -> None:
-    if hasattr(module, "has_gate") and (chosen := module.config._experts_implementation) != "ckreg":
-        raise ArgumentError(
-            f'experts_implementation is {chosen!r}, but only "ckreg" runs the quantized experts of '
-            "this checkpoint; load it so, and call dequantize_experts"
-        )
 
 
 def _blank(shape: tuple[int, ...], group: dict[str, Any]) -> ckreg.Quantized:

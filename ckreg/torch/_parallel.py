@@ -20,7 +20,7 @@ from ckreg._forks import import_late
 from ckreg.torch import _adapters, _classes, _experts, _saving
 from ckreg.torch._operator import needs_gradient
 from ckreg.torch._routing import combine, route, spread
-from ckreg.torch._weights import Holder
+from ckreg.torch._weights import Experts, Holder
 
 
 class ExpertParallel(Holder):
@@ -85,7 +85,7 @@ class ExpertParallel(Holder):
 
     def _view(self, part: Callable[[Tensor], Tensor]) -> Module:
         kind, sharded = self._experts_class, self._sharded_names
-        view = object.__new__(_classes.extended(kind, Holder) if self._formats else kind)
+        view = object.__new__(_classes.extended(kind, Experts) if self._formats else kind)
         vars(view).update(self.__getstate__(), num_experts=self.share.stop - self.share.start)
         for store in "_parameters", "_buffers":
             vars(view)[store] = {
@@ -216,7 +216,8 @@ def _check_experts(experts: Module) -> None:
         raise ArgumentTypeError(f"the weights of {kind} are computed, so they cannot be sharded")
     _experts.read(experts)
     # transformers' decorator declares that any implementation of its interface may stand in.
-    forward = getattr(experts.forward, "__func__", None)
+    forward = vars(experts).get("forward") or _classes.original(type(experts)).forward
+    forward = getattr(forward, "__func__", forward)
     origin = getattr(forward, "__globals__", {}).get("__name__")
     if forward is not Module.forward and origin != "transformers.integrations.moe":
         raise ArgumentTypeError(

@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 import ckreg
 from ckreg._errors import ArgumentError, ArgumentTypeError
 from ckreg._forks import import_late
+from ckreg.formats._format import either, rules_of, shape_of_scales
 from ckreg.torch import _adapters, _experts, _linear, _saving, _weights
 from ckreg.torch._parallel import ExpertParallel
 
@@ -42,12 +43,15 @@ def quantize_experts(
         raise ArgumentError(
             f"{type(model).__name__} has no experts that use transformers' experts interface"
         )
+    _check_options(format, activations, block, zeros)
     for module in experts:
-        for name, present in _weights.formats(module).items():
-            if present != format:
+        for name in _weights.formats(module):
+            q = _weights.read(module, name).map(module._part).quantized()
+            other_block = block is not None and shape_of_scales(q.shape, block) != q.scales.shape
+            if q.format != format or other_block or (zeros and q.zeros is None):
                 raise ArgumentError(
-                    f"{name} of {type(module).__name__} is {present} already; to round it a "
-                    f"second time, to {format}, call dequantize_experts first"
+                    f"{name} of {type(module).__name__} is {q.format} already, in blocks of "
+                    f"{q.block}; to round it a second time, call dequantize_experts first"
                 )
     _convert(model, experts, {}, activations, (format, block, zeros))
     return model
@@ -66,7 +70,9 @@ def convert(
     experts, layers = _experts_of(model), dict(_layers_of(model))
     if not experts and not layers:
         raise ArgumentError(f"{type(model).__name__} has no experts and no linear layers")
-    if format is None and (activations is not None or block is not None or zeros):
+    if format is not None:
+        _check_options(format, activations, block, zeros)
+    elif activations is not None or block is not None or zeros:
         raise ArgumentError("activations, block and zeros need a format")
     _convert(model, experts, layers, activations, (format, block, zeros))
     return model
@@ -81,6 +87,16 @@ def dequantize_experts(model: Any) -> Any:
             if type(module) is _linear.Linear:
                 module.__class__ = torch.nn.Linear
     return model
+
+
+def _check_options(format: str, activations: str | None, block: Any, zeros: bool) -> None:
+    ckreg.quantize(torch.zeros(1, 2, device="cpu"), format, zeros=zeros)
+    allowed = rules_of(format).blocks  # a whole row is not one block for weights of several sizes
+    if block is not None and (not isinstance(block, list | tuple) or tuple(block) not in allowed):
+        expected = either(["None", *map(str, allowed)])
+        raise ArgumentError(f"block is {block!r}; that of a model in {format} must be {expected}")
+    if activations not in (None, "fp8", "int8"):
+        raise ArgumentError(f'activations is {activations!r}; expected None, "fp8" or "int8"')
 
 
 def _experts_of(model: Any) -> list[Module]:
@@ -122,11 +138,8 @@ def _convert(
     rounding: tuple[Any, Any, bool],
 ) -> None:
     """Nothing changes unless all of it can."""
-    (format, block, zeros), weights = rounding, []
+    format, weights = rounding[0], []
     if format is not None:
-        ckreg.quantize(torch.zeros(1, 256, device="cpu"), format, block, zeros=zeros)
-        if activations not in (None, "fp8", "int8"):
-            raise ArgumentError(f'activations is {activations!r}; expected None, "fp8" or "int8"')
         weights = [(m, name) for m in experts for name in _experts.projections(m)]
         halved = format in ("int4", "mxfp4")
         weights += [(m, "weight") for m in layers.values() if not (halved and m.in_features % 2)]

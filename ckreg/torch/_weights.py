@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 import ckreg
 from ckreg._errors import ArgumentError
 from ckreg._forks import import_late
+from ckreg.dispatch._signature import Settled
 from ckreg.torch import _classes
 
 
@@ -54,7 +55,7 @@ class Weight(NamedTuple):
         key = values.data_ptr(), scales.data_ptr(), zeros is None or zeros.data_ptr()
         kept = values.__dict__.get("_operand")
         if kept is None or kept.key != key:
-            kept = values.__dict__["_operand"] = _Kept(key, self.quantized().mT)
+            kept = values.__dict__["_operand"] = _Kept(key, Settled(self.quantized().mT))
         return kept.operand
 
     def floats(self, dtype: torch.dtype) -> Tensor:
@@ -104,11 +105,6 @@ class Holder(Module):
     _float_dtype = torch.float32  # that the weights would have, if they were not quantized
     _adapters: dict[str, Any] = {}  # noqa: RUF012 (likewise) LoRA's factors, during a call
     _suffix = ""  # of the parameters' names
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self._formats and "config" in state:  # unpickled, perhaps in another process
-            import_late("ckreg.torch").register_transformers()
 
     def _part(self, x: Tensor) -> Tensor:
         """What this process holds of a tensor."""
@@ -180,10 +176,15 @@ class Holder(Module):
 
     def _expect(self, state: dict[str, Any], prefix: str, name: str) -> None:
         """torch would cast what it loads, so another format's bytes would pass for this one's."""
-        own, (values_key, scales_key, _) = read(self, name), keys(self, name)
+        own, (values_key, scales_key, zeros_key) = read(self, name), keys(self, name)
         values, scales = state.get(prefix + values_key), state.get(prefix + scales_key)
         if not isinstance(values, Tensor) or not isinstance(scales, Tensor) or own.scales is None:
             return
+        if (prefix + zeros_key in state) != (own.zeros is not None):
+            has = "none" if own.zeros is None else "them"
+            raise ArgumentError(
+                f"{prefix}{name} must agree on zeros with this model's, which has {has}"
+            )
         if values.is_floating_point() or scales.dtype == own.scales.dtype:
             return
         if scales.dtype == torch.uint8 or (
@@ -198,6 +199,25 @@ class Holder(Module):
     def extra_repr(self) -> str:
         formats = [f"{name}={format}" for name, format in self._formats.items()]
         return ", ".join(filter(None, [super().extra_repr(), *formats]))
+
+
+class Experts(Holder):
+    """What a module of transformers' experts gains."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        import_late("ckreg.torch").register_transformers()  # this may be another process
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_implementation()
+        return super().forward(*args, **kwargs)
+
+    def _check_implementation(self) -> None:
+        if (chosen := self.config._experts_implementation) != "ckreg":
+            raise ArgumentError(
+                f'the experts implementation is {chosen!r}, but only "ckreg" runs quantized '
+                "experts; for another, call dequantize_experts first"
+            )
 
 
 def formats(module: Any) -> dict[str, str]:
@@ -229,7 +249,8 @@ def read(module: Holder, name: str) -> Weight:
 
 def hold(module: Any, name: str, weight: Weight) -> None:
     """Puts this process's part of a quantized weight in the place of its floats."""
-    _classes.extend(module, Holder)
+    if not isinstance(module, Holder):
+        _classes.extend(module, Experts)
     module._float_dtype = getattr(module, name).dtype
     delattr(module, name)  # or compressed-tensors would copy the codes into the old floats
     module._formats = {**module._formats, name: weight.format}
