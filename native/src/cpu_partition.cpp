@@ -139,7 +139,10 @@ void size_streamed_tiles(const Shape& shape, const TileCore& core, Demand demand
   const bool scaled = cut.method == Method::scaled_vectors;
   const int64_t widest = scaled ? 2048 / shape.blocks : kMaxQuantizedColumns,
                 narrowest = scaled ? 512 : 32;
-  const int64_t wanted = round_up(ceil_div(shape.columns, ceil_div(demand.pieces, 2)), 16);
+  // Quantized lines are short, so it takes more of them to repay a tile.
+  const int64_t pieces = shape.blocked ? round_up(ceil_div(demand.pieces, 4), demand.threads)
+                                       : ceil_div(demand.pieces, 2);
+  const int64_t wanted = round_up(ceil_div(shape.columns, pieces), 16);
   cut.tile_columns = even_part(shape.columns, std::clamp(wanted, narrowest, widest), 16);
 }
 

@@ -120,7 +120,7 @@ def _rounds(gemm: Gemm) -> bool:
 def _decoder(isa: str, format: str | None, rounds: bool) -> str:
     if rounds or isa == "cpu-avx512bf16":
         return "integers" if rounds else "pairs"
-    return "fp8" if format == "fp8" else "wide" if isa == "cpu-avx512" else "narrow"
+    return ("wide" if isa == "cpu-avx512" else "narrow") + "_fp8" * (format == "fp8")
 
 
 class _Shape(NamedTuple):
@@ -144,6 +144,7 @@ class Costs:
         rounds = _rounds(gemm) and target.name != "cpu-generic"
         isa = target.name.removesuffix("bf16") if rounds else target.name
         self._decodes = rounds or b not in (None, "int8")
+        self._converts = b == "int8" or (gemm.dtypes[0], gemm.dtypes[gemm.b]) == ("float16", "int8")
         self._decoded_rows = _ROUNDED_ROWS if rounds else _DECODED_ROWS[isa]
         self._decoding: float = getattr(c, f"decode_{_decoder(isa, b, rounds)}")
         self._turns = not gemm.gate and not self._decodes and a in (None, "int8")
@@ -265,8 +266,8 @@ class Costs:
         else:
             summing = depth * (1 / self._rate + c.stream_along_k)
             arithmetic = results * (summing + c.stream_reduction)
-        if self._decodes:
-            passes = math.ceil(shape.rows / max(lanes // 4, 1))
+        if self._decodes or self._converts:
+            passes = math.ceil(shape.rows / max(lanes // 4, 1)) if self._decodes else 1
             arithmetic += passes * shape.columns * self._k / lanes * self._decoding / self._rate
         if (run := right.outer if along_columns else right.inner).length < math.inf:
             arithmetic += shape.columns * math.ceil(shape.rows / 64) * depth * self._in_lines(run)

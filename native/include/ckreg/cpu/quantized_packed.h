@@ -58,8 +58,8 @@ void rounded_microkernel(RoundedStrip<kWord>& strip) {
   for (int64_t block = 0, blocks = strip.blocks; block < blocks; ++block, ++panel) {
     for (int64_t i = 0; i < strip.requests_per_block && request != strip.requests_end; ++i)
       request = prefetch_piece(request);
-    Lanes sums[kRows][kRoundedVectors];
-    each([&](int i, int j) { sums[i][j] = splat(rows[i].starts[block]); });
+    Sums<kWord> sums[kRows][kRoundedVectors];
+    each([&](int i, int j) { sums[i][j] = bits_as<Sums<kWord>>(splat(rows[i].starts[block])); });
 #pragma GCC unroll 1
     for (int k = 0; k < kBlockWords<kWord>; ++k) {
       Lanes right[kRoundedVectors];
@@ -67,13 +67,13 @@ void rounded_microkernel(RoundedStrip<kWord>& strip) {
       for (int j = 0; j < kRoundedVectors; ++j) right[j] = in_register(panel->words[k][j]);
       each([&](int i, int j) __attribute__((always_inline)) {
         const Lanes word = splat(rows[i].words[block * kBlockWords<kWord> + k]);
-        sums[i][j] = accumulate<kWord>(word, right[j], sums[i][j]);
+        sums[i][j] = in_register(accumulate<kWord>(word, right[j], sums[i][j]));
       });
     }
     each([&](int i, int j) __attribute__((always_inline)) {
       Vec<float> scale = splat(rows[i].scales[block]);
       if constexpr (kScaled) scale *= panel->scales[j];
-      totals[i][j] = multiply_add(as_floats<kWord>(sums[i][j]), scale, totals[i][j]);
+      totals[i][j] = multiply_add(as_floats(sums[i][j]), scale, totals[i][j]);
     });
   }
   strip.requests = request;
@@ -148,8 +148,7 @@ struct RoundedPanels {
       store(words, shuffle<in_turn<0>>(chunk.words[0], chunk.words[1]));
       store(words + kSide, shuffle<in_turn<kSide / 2>>(chunk.words[0], chunk.words[1]));
     }
-    const Lanes starts =
-        chunk.over_blocks(chunk.starts, [](Lanes a, Lanes b) { return add_sums<kWord>(a, b); });
+    const Lanes starts = chunk.starts_of_blocks();
     const int64_t block = index * (kSide / kBlockLanes);
     store(row.starts + block, shuffle<first_of_block>(starts, starts));
     store(row.scales + block, shuffle<first_of_block>(chunk.scales, chunk.scales));

@@ -96,7 +96,7 @@ void quantized_dot_products(const QuantizedPass& pass) {
       const int64_t block = group * pass.blocks_of_group + (k >> shift);
       CKREG_UNROLL
       for (int first = 0; first < kDotColumns; first += kTogether) {
-        Lanes partial[kRows][kDotColumns] = {};
+        Sums<kWord> partial[kRows][kDotColumns] = {};
         const auto each = [&](auto body) __attribute__((always_inline)) {
           CKREG_UNROLL
           for (int j = first; j < first + kTogether; ++j) {
@@ -123,7 +123,7 @@ void quantized_dot_products(const QuantizedPass& pass) {
           else if constexpr (Decoded::kHasBlocks)
             scale = splat(pass.scales[block + j * blocks_apart]);
           if constexpr (kWord > Word::pair) scale *= chunk.scales;
-          sums[i][j] = multiply_add(as_floats<kWord>(partial[i][j]), scale, sums[i][j]);
+          sums[i][j] = multiply_add(as_floats(partial[i][j]), scale, sums[i][j]);
         });
       }
     }
@@ -163,7 +163,8 @@ struct Streams {
            matrix.rows.stride[0] == weights.blocks(depth).size();
   }
 
-  void request_blocks(int64_t place, int64_t groups) const {
+  // GCC takes a function that only prefetches for one with no effect, and drops its calls.
+  CKREG_INLINE void request_blocks(int64_t place, int64_t groups) const {
     const Range blocks = weights.blocks(depth);
     for (const Matrix* matrix : {&weights.scales, &weights.zeros}) {
       if (!matrix->base || magnitude(matrix->columns.stride[0]) > 1) continue;

@@ -16,30 +16,27 @@ inline constexpr float kTiny = 0x1p-100f;  // nothing that is larger makes a sub
 
 // Sums of nibbles' products are two of 16 bits in a lane. They may wrap before their start counts.
 template <Word kWord>
-CKREG_INLINE Lanes add_sums(Lanes a, Lanes b) {
-  if constexpr (kWord == Word::nibbles)
-    return bits_as<Lanes>(bits_as<Shorts>(a) + bits_as<Shorts>(b));
-  return a + b;
-}
+using Sums = std::conditional_t<kWord <= Word::pair, Vec<float>,
+                                std::conditional_t<kWord == Word::nibbles, Shorts, Lanes>>;
 
 template <Word kWord>
-CKREG_INLINE Lanes accumulate(Lanes left, Lanes right, Lanes sums) {
-  using Floats = Vec<float>;
-  if constexpr (kWord <= Word::pair) {
-    return bits_as<Lanes>(multiply_words<false>(bits_as<Floats>(left), bits_as<Floats>(right),
-                                                bits_as<Floats>(sums)));
-  } else if constexpr (kWord == Word::nibbles) {
-    return add_sums<kWord>(sums, multiply_byte_pairs(left, right));
-  } else {
-    return multiply_integers<kWord == Word::bytes ? 4 : 2>(left, right, sums);
-  }
+CKREG_INLINE Sums<kWord> accumulate(Lanes left, Lanes right, Sums<kWord> sums) {
+  if constexpr (kWord <= Word::pair)
+    return multiply_words<false>(bits_as<Vec<float>>(left), bits_as<Vec<float>>(right), sums);
+  else if constexpr (kWord == Word::nibbles)
+    return sums + bits_as<Shorts>(multiply_byte_pairs(left, right));
+  else
+    return multiply_integers<(kWord == Word::bytes ? 4 : 2)>(left, right, sums);
 }
 
-template <Word kWord>
-CKREG_INLINE Vec<float> as_floats(Lanes sums) {
-  if constexpr (kWord <= Word::pair) return bits_as<Vec<float>>(sums);
-  if constexpr (kWord == Word::nibbles) sums = multiply_integers<2>(sums, splat(0x10001u), Lanes{});
-  return __builtin_convertvector(bits_as<Vec<int32_t>>(sums), Vec<float>);
+template <class V>
+CKREG_INLINE Vec<float> as_floats(V sums) {
+  if constexpr (kSame<V, Vec<float>>)
+    return sums;
+  else if constexpr (kSame<V, Shorts>)
+    return as_floats(multiply_integers<2>(bits_as<Lanes>(sums), splat(0x10001u), Lanes{}));
+  else
+    return __builtin_convertvector(bits_as<Vec<int32_t>>(sums), Vec<float>);
 }
 
 // The part of a left row that meets one vector of stored weights.
@@ -69,7 +66,8 @@ template <class Decoded>
 struct IntegerChunk {
   static constexpr int kBlockLanes = kRoundedDepth / Decoded::kDepth;
   Lanes words[Decoded::kWords];
-  Lanes starts;  // of each lane's sum, which take the weights' offset off it
+  using Start = Sums<Decoded::kForm>;
+  Start starts;  // of each lane's sum, which take the weights' offset off it
   Vec<float> scales;
 
   CKREG_INLINE IntegerChunk(const Vec<float>* x, bool is_int8) {
@@ -85,7 +83,7 @@ struct IntegerChunk {
 
     constexpr int kBits = 32 * Decoded::kWords / Decoded::kDepth;
     constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    starts = Lanes{};
+    starts = Start{};
     CKREG_UNROLL
     for (int j = 0; j < Decoded::kWords; ++j) {
       words[j] = Lanes{};
@@ -99,9 +97,17 @@ struct IntegerChunk {
         starts =
             accumulate<Decoded::kForm>(words[j], splat(Decoded::kOffset * 0x01010101u), starts);
     }
-    starts = Decoded::kForm == Word::nibbles ? bits_as<Lanes>(-bits_as<Shorts>(starts)) : -starts;
+    starts = -starts;
   }
 
+  // In each of a block's lanes.
+  CKREG_INLINE Lanes starts_of_blocks() const {
+    return over_blocks(bits_as<Lanes>(starts), [](Lanes a, Lanes b) {
+      return bits_as<Lanes>(bits_as<Start>(a) + bits_as<Start>(b));
+    });
+  }
+
+ private:
   // Each lane gets the total of its block's lanes.
   template <int kStep = 1>
   static CKREG_INLINE Lanes over_blocks(Lanes x, auto join) {
