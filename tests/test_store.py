@@ -148,7 +148,7 @@ with user_store()._transaction(writing=True) as database:
     database.execute("PRAGMA cache_size = 1")  # so that the file itself is half written
     database.execute("DELETE FROM choices")
     rows = ([str(i) * 99] for i in range(2000))
-    database.executemany("INSERT INTO choices VALUES (?, '', '', '', '', '', '', '', 0)", rows)
+    database.executemany("INSERT INTO choices VALUES (?, '', '', '', '', '', '', '', 0, 0)", rows)
     os.kill(os.getpid(), 9)
 """
     with python(code) as process:

@@ -219,7 +219,8 @@ class Factory:
         outcome = race(Bench(make), candidates, deadline)
         winner = outcome.winner
         value = winner.id, self._version(winner), outcome.seconds[winner]
-        entry = Entry(device_model(argument.device), *key_of(argument), *value)
+        untuned = outcome.seconds.get(outcome.untuned)
+        entry = Entry(device_model(argument.device), *key_of(argument), *value, untuned)
         return outcome, user_store().remember(entry)
 
     def unsupported(

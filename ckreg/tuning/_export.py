@@ -65,8 +65,9 @@ def _entries(text: str) -> list[Entry]:
         raise ValueError(f"its version is {version}, and this ckreg reads version {VERSION}")
     entries: list[Entry] = convert(value, _Export).entries
     for index, entry in enumerate(entries):
-        if math.isinf(entry.seconds):
-            raise Misfit(("entries", index, "seconds"), "expected a finite number")
+        for field in "seconds", "untuned_seconds":
+            if math.isinf(getattr(entry, field) or 0):
+                raise Misfit(("entries", index, field), "expected a finite number")
     return entries
 
 

@@ -41,7 +41,7 @@ CREATE TABLE choices (
 """
 
 
-class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     device: str  # the model
     operation: str
     dtypes: str
@@ -51,6 +51,7 @@ class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     instance: str
     plugin_version: str
     seconds: Annotated[float, msgspec.Meta(ge=0)]  # of the very problem that was tuned
+    untuned_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None  # of the estimated choice
 
     @property
     def key(self) -> tuple[str, Key]:
@@ -110,6 +111,8 @@ class Store:
         added = {entry.key: entry for entry in entries}
         marks = ", ".join("?" for _ in Entry.__struct_fields__)
         with self._transaction(writing=True) as database:
+            if "untuned_seconds" not in _columns(database):  # optional, so the version stays
+                database.execute("ALTER TABLE choices ADD COLUMN untuned_seconds REAL")
             database.executemany(
                 f"INSERT OR REPLACE INTO choices ({_COLUMNS}) VALUES ({marks})",
                 map(msgspec.structs.astuple, added.values()),
@@ -203,8 +206,12 @@ class Store:
         )
 
 
+def _columns(database: sqlite3.Connection) -> list[str]:
+    return [row["name"] for row in database.execute("PRAGMA table_info(choices)").fetchall()]
+
+
 def _read_entries(database: sqlite3.Connection) -> list[Entry]:
-    query = f"SELECT {_COLUMNS} FROM choices ORDER BY {_COLUMNS}"
+    query = f"SELECT * FROM choices ORDER BY device, {', '.join(Key._fields)}"
     with contextlib.closing(database.execute(query)) as rows:  # an open cursor keeps the lock
         return msgspec.convert([dict(row) for row in rows], list[Entry])
 
