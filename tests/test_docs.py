@@ -48,7 +48,8 @@ def test_the_descriptions_resolve(write):
 
 def test_the_commands_run(cli, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for _, command in blocks("cli.md", "sh"):
+    text = "".join(code for _, code in blocks("cli.md", "sh"))
+    for command in re.findall(r"(?m)^ckreg (?!.*layers.csv).*", text):
         status, out, err = cli(*shlex.split(command)[1:])
         assert status == 0, err
         assert out

@@ -45,7 +45,7 @@ def test_profile_shows_refusals_and_fails_on_a_wrong_result(cli, write, install)
     assert status == 1
     assert "wrong/cpu-generic/only is wrong: out[0][0, 0] is" in err
     table, refusals = out.split("\n\n", 1)
-    assert table.splitlines()[-1].split()[2:] == ["-", "-", "-", "0.5", "WRONG"]
+    assert table.splitlines()[-1].split()[2:] == ["-", "-", "-", "0.5", "-", "WRONG"]
     assert "Refused: has no split-K\n  choosy/cpu-generic/only\n" in refusals
 
     rows = list(csv.DictReader(cli("profile", write(SMALL), *QUICK, "--csv")[1].splitlines()))

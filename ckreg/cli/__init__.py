@@ -4,6 +4,7 @@ import contextlib
 import io
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -22,6 +23,7 @@ from ckreg.cli import (
     _store,
     _tune,
 )
+from ckreg.cli._output import fitted
 
 app = typer.Typer(
     help="Find every kernel instance that can run a matrix operation, and run the fastest.",
@@ -30,16 +32,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("list")(_list.list_instances)
-app.command("plugins")(_plugins.plugins)
-app.command("resolve")(_resolve.resolve)
-app.command("run")(_run.run)
-app.command("profile")(_profile.profile)
-app.command("tune")(_tune.tune)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "list": _list.list_instances,
+    "plugins": _plugins.plugins,
+    "resolve": _resolve.resolve,
+    "run": _run.run,
+    "profile": _profile.profile,
+    "tune": _tune.tune,
+    "compile": _compile.compile_instances,
+    "check": _check.check_instances,
+    "new-plugin": _new_plugin.new_plugin,
+}
+for name, command in _COMMANDS.items():
+    # A summary that is given is wrapped, where one taken from the docstring would be cut short.
+    app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)
 app.add_typer(_store.app, name="store")
-app.command("compile")(_compile.compile_instances)
-app.command("check")(_check.check_instances)
-app.command("new-plugin")(_new_plugin.new_plugin)
 
 
 def _print_version(wanted: bool) -> None:
@@ -67,7 +74,9 @@ def _give_up_unwritten_output() -> None:
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"ckreg: warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: fitted(
+        f"ckreg: warning: {message}\n", sys.stderr
+    )
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A line at a time, so that a full disk is reported here and not as Python exits.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
@@ -75,6 +84,6 @@ def main() -> None:
         app(prog_name="ckreg")
     except (Error, OSError) as error:
         _give_up_unwritten_output()
-        sys.exit(f"ckreg: {error}")
+        sys.exit(fitted(f"ckreg: {error}", sys.stderr))
     except MemoryError:
         sys.exit("ckreg: the problem does not fit in the memory that is free")

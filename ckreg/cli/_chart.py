@@ -1,15 +1,21 @@
 """The rows of a profile, and their chart."""
 
 import importlib.util
+import textwrap
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ckreg._errors import ArgumentError
 from ckreg.files._writing import saving
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_BARS = 30
+_MOST_PROBLEMS = 100
 _CHOSEN, _OTHER, _WRONG, _INK = "#1f6fc4", "#b4bcc6", "#c0392b", "#30363d"
 
 
@@ -22,6 +28,11 @@ class Row(msgspec.Struct):
     gbps: float | None = None
     largest_error: float | None = None
     fault: str | None = None
+    speedup: float | None = None  # over the vendor plugin's best
+
+    @property
+    def is_vendor(self) -> bool:
+        return self.instance.startswith("vendor/")
 
 
 def check_chart(path: Path) -> None:
@@ -57,6 +68,45 @@ def draw_chart(path: Path, rows: list[Row], title: str) -> None:
     axes.set_xlim(0, 1.3 * max(speeds) or 1)
     left_out = f"; {len(rows) - len(shown)} slower not shown" if len(shown) < len(rows) else ""
     axes.set_xlabel(f"{'TFLOP/s' if has_flops else 'GB/s'} (longer is faster{left_out})")
+    _save(figure, path, title)
+
+
+def draw_sweep(path: Path, results: list[tuple[str, list[Row]]], title: str) -> None:
+    """For each problem, a bar for the chosen instance and one for the vendor's."""
+    from matplotlib.figure import Figure
+
+    shown = results[:_MOST_PROBLEMS]
+    has_flops = any(row.tflops for _, rows in shown for row in rows)
+    chosen = [next((row for row in rows if row.chosen), None) for _, rows in shown]
+    vendor = [next((row for row in rows if row.is_vendor), None) for _, rows in shown]
+
+    figure = Figure(figsize=(9.5, 1.6 + 0.5 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    for name, rows, shift, color in (
+        ("chosen", chosen, -0.2, _CHOSEN),
+        ("vendor", vendor, 0.2, _OTHER),
+    ):
+        if not (own := {i + shift: row for i, row in enumerate(rows) if row}):
+            continue
+        speeds = [(row.tflops if has_flops else row.gbps) or 0 for row in own.values()]
+        bars = axes.barh(list(own), speeds, 0.38, color=color, label=name)
+        texts = [
+            _time(row) + (f", {row.speedup:.2f}x" if row.speedup and rows is chosen else "")
+            for row in own.values()
+        ]
+        axes.bar_label(bars, texts, padding=4, fontsize=9, color=_INK)
+    names = [textwrap.fill(name, 44, max_lines=2, placeholder=" ...") for name, _ in shown]
+    axes.set_yticks(range(len(shown)), names, fontsize=9, parse_math=False)
+    axes.set_ylim(len(shown) - 0.4, -0.6)
+    axes.set_xlim(0, 1.25 * axes.get_xlim()[1])
+    left_out = f"; {len(results) - len(shown)} more not shown" * (len(shown) < len(results))
+    axes.set_xlabel(f"{'TFLOP/s' if has_flops else 'GB/s'} (longer is faster{left_out})")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    _save(figure, path, title)
+
+
+def _save(figure: "Figure", path: Path, title: str) -> None:
+    (axes,) = figure.axes
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
     figure.suptitle(title, fontsize=11, parse_math=False)
@@ -65,6 +115,8 @@ def draw_chart(path: Path, rows: list[Row], title: str) -> None:
 
 
 def _label(row: Row) -> str:
-    if row.seconds is None:
-        return "wrong result"
-    return f"{row.seconds * 1e3:.3g} ms" + ", chosen" * row.chosen
+    return _time(row) + ", chosen" * (row.chosen and not row.fault)
+
+
+def _time(row: Row) -> str:
+    return "wrong result" if row.seconds is None else f"{row.seconds * 1e3:.3g} ms"

@@ -1,7 +1,6 @@
 """ckreg check"""
 
 import collections
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,14 +9,13 @@ from rich.text import Text
 
 from ckreg._check import Outcome, check
 from ckreg._errors import UnsupportedError
-from ckreg.cli._common import Catalog, Json, open_factory, print_json
+from ckreg.cli._cases import PROBLEM, is_sweep, read_cases
+from ckreg.cli._common import Catalog, Json, open_factory
+from ckreg.cli._output import print_json, say
 
 
 def check_instances(
-    files: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="[FILE]...", help="Descriptions to try instead of random ones."),
-    ] = None,
+    words: Annotated[list[str] | None, PROBLEM] = None,
     plugin: Annotated[str | None, typer.Option(metavar="NAME", help="Only this plugin.")] = None,
     instance: Annotated[str | None, typer.Option(metavar="ID", help="Only this instance.")] = None,
     count: Annotated[int, typer.Option(min=1, help="Problems for each instance.")] = 64,
@@ -25,15 +23,20 @@ def check_instances(
     catalog: Catalog = None,
     as_json: Json = False,
 ) -> None:
-    """Test that each instance is right on every problem that it accepts."""
+    """Test that each instance is right on every problem that it accepts.
+
+    The problems are random, unless some are given.
+    """
     factory = open_factory(catalog)
-    problems = [factory.read(file) for file in files] if files else None
+    cases = read_cases(factory, words) if words else []
+    problems = [case.problem() for case in cases] or None
     instances = factory.instances() if instance is None else [factory.instance(instance)]
     if problems and instance is None:
         supporting = [[i for i in instances if i.is_supported_argument(p)] for p in problems]
-        for problem, found in zip(problems, supporting, strict=True):
+        for case, problem, found in zip(cases, problems, supporting, strict=True):
             if not found:
-                raise factory.unsupported(problem)
+                place = f"{case.place}: " * is_sweep(cases)
+                raise UnsupportedError(f"{place}{factory.unsupported(problem)}")
         instances = [each for each in instances if any(each in found for found in supporting)]
     with Console(stderr=True).status("checking") as status:
         report = check(
@@ -56,13 +59,16 @@ def check_instances(
             if outcome.status == "skipped":
                 skipped[f"for {outcome.instance.target}: {outcome.reason}"] += 1
             else:
-                print(outcome)
+                verdict, *description = str(outcome).split("\n    operation:", 1)
+                say(verdict)
+                for text in description:  # to be saved as it is
+                    print(f"    operation:{text}")
         for reason, number in skipped.items():
-            print(f"skipped   {number} {reason}")
+            say(f"skipped   {number} {reason}")
         if any(outcome.reproducer for outcome in report.outcomes):
-            print("\nTo repeat a failure, save its description: ckreg check FILE --instance ID")
-        print(report.summary())
-    unloaded = not (plugin or instance or files) and any(p.error for p in factory.registry.plugins)
+            say("\nTo repeat a failure, save its description: ckreg check FILE --instance ID")
+        say(report.summary())
+    unloaded = not (plugin or instance or words) and any(p.error for p in factory.registry.plugins)
     if not report or unloaded:
         raise typer.Exit(1)
 

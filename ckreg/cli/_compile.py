@@ -1,21 +1,18 @@
 """ckreg compile"""
 
+import functools
 import importlib.util
-import sys
 from typing import Annotated
 
 import typer
 
 from ckreg._errors import ArgumentError, Error, LaunchError
-from ckreg.cli._common import (
-    Catalog,
-    File,
-    Json,
-    instance_fields,
-    open_factory,
-    print_json,
-    print_table,
-)
+from ckreg.cli._cases import Case, Words, read_cases
+from ckreg.cli._common import Catalog, Json, instance_fields, open_factory
+from ckreg.cli._output import complain, print_table
+from ckreg.cli._sweep import Report, Work, for_each
+from ckreg.contracts._family import Instance
+from ckreg.contracts._problem import Problem
 from ckreg.contracts._targets import AMD_CARDS, Target, architecture
 from ckreg.cores._family import NativeFamily
 from ckreg.cores._kernel import Kernel
@@ -24,31 +21,39 @@ from ckreg.cores.triton._resources import compile_for
 
 
 def compile_instances(
-    file: File,
+    words: Words,
     target: Annotated[str, typer.Option(help="An AMD architecture, which need not be present.")],
     catalog: Catalog = None,
     as_json: Json = False,
 ) -> None:
     """Build the AMD instances that support a problem, and report what each uses."""
-    if (card := AMD_CARDS.get(Target.named(target).name)) is None:
+    if Target.named(target).name not in AMD_CARDS:
         raise ArgumentError(
             f"the instances of {Target.named(target)} are built when their plugin is installed; "
             f"allowed here: {', '.join(AMD_CARDS)}"
         )
     factory = open_factory(catalog)
-    problem = factory.read(file)
-    if not (instances := factory.resolve(problem, target)):
-        raise factory.unsupported(problem, target)
-    if importlib.util.find_spec("triton") is None:
-        raise Error("compiling needs triton, which is not installed")
 
+    def prepare(case: Case) -> Work:
+        problem = case.problem()
+        if not (instances := factory.resolve(problem, target)):
+            raise factory.unsupported(problem, target)
+        if importlib.util.find_spec("triton") is None:
+            raise Error("compiling needs triton, which is not installed")
+        return functools.partial(_compile, problem, instances, target, as_json)
+
+    for_each(read_cases(factory, words), prepare, as_json)
+
+
+def _compile(
+    problem: Problem, instances: list[Instance], target: str, as_json: bool, report: Report
+) -> None:
+    card = AMD_CARDS[Target.named(target).name]
     argument, built = problem.describe("cuda"), {}
     for instance in instances:
         family = instance.implementation
         if not (isinstance(family, NativeFamily) and isinstance(family.params, TritonParams)):
-            print(
-                f"ckreg: {instance.id} is left out: it is not on the Triton core", file=sys.stderr
-            )
+            complain(f"{instance.id} is left out: it is not on the Triton core")
             continue
         try:
             kernel = family.kernel(argument)
@@ -60,7 +65,7 @@ def compile_instances(
 
     if as_json:
         limit = {"lds_limit": card.lds_bytes}
-        print_json([instance_fields(i) | used._asdict() | limit for i, used in built.items()])
+        report([instance_fields(i) | used._asdict() | limit for i, used in built.items()])
     else:
         print_table(
             ["instance", "matrix instruction", "registers", "spills", "LDS bytes"],

@@ -13,8 +13,8 @@ from ckreg.cli._common import (
     instance_fields,
     open_factory,
     print_instances,
-    print_json,
 )
+from ckreg.cli._output import print_json, say
 from ckreg.contracts._family import Instance, Support
 from ckreg.contracts._problem import Problem
 from ckreg.dispatch._factory import Factory
@@ -25,8 +25,9 @@ from ckreg.memory._dtypes import dtype_name
 
 _OFFERS = 1000
 _AMD_NOTE = """\
-ckreg's gfx instances have been compiled for their targets and checked in Triton's interpreter,
-but never run on AMD hardware. On such a card, `ckreg check` tests them all."""
+ckreg's gfx instances have been compiled for their targets and checked in
+Triton's interpreter, but never run on AMD hardware. On such a card,
+`ckreg check` tests them all."""
 
 
 def list_instances(
@@ -60,7 +61,7 @@ def list_instances(
         return
     print_instances(instances)
     if any(map(_is_unrun_on_amd, instances)):
-        print(f"\n{_AMD_NOTE}")
+        say(f"\n{_AMD_NOTE}")
 
 
 def _is_unrun_on_amd(instance: Instance) -> bool:

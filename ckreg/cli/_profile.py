@@ -1,9 +1,6 @@
 """ckreg profile"""
 
-import csv
 import functools
-import io
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,26 +9,32 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from ckreg._errors import ArgumentError, OutOfMemoryError
-from ckreg.cli._chart import Row, check_chart, draw_chart
-from ckreg.cli._common import Catalog, File, Json, open_factory, print_json, print_table
+from ckreg._errors import ArgumentError, Error, OutOfMemoryError
+from ckreg.cli._cases import Case, Words, is_sweep, read_cases, spelt
+from ckreg.cli._chart import Row, check_chart, draw_chart, draw_sweep
+from ckreg.cli._common import Catalog, Json, open_factory
+from ckreg.cli._output import number, print_refusals, print_table, ratio, say
 from ckreg.cli._run import Values
+from ckreg.cli._sweep import Report, Work, check_room, for_each
 from ckreg.contracts._arrays import check_device
 from ckreg.contracts._family import Instance, Support
 from ckreg.contracts._problem import Problem
 from ckreg.dispatch._factory import Factory, by_reason, is_candidate
+from ckreg.files._tables import csv_text
 from ckreg.memory._cards import device_model
 from ckreg.tuning._bench import Bench
 
 Refusals = dict[str, list[str]]  # ids by reason
+Runs = list[tuple[Instance, int, bool]]  # each with its k_batch, and whether it is the choice
+Results = list[tuple[Case, list[Row]]]
 
 
 def profile(
-    file: File,
+    words: Words,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     k_batch: Annotated[
         list[str] | None,
-        typer.Option(metavar="N,N...", help="The splits of K to try. Default: the file's."),
+        typer.Option(metavar="N,N...", help="The splits of K to try. Default: the problem's."),
     ] = None,
     init: Annotated[
         Values, typer.Option(case_sensitive=False, help="The kind of random values.")
@@ -45,35 +48,64 @@ def profile(
         Path | None, typer.Option(metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Verify and time every instance that supports a problem."""
+    """Verify and time every instance that supports a problem.
+
+    The speed-up is over the vendor plugin. For several problems the table has the chosen, the
+    fastest and the vendor's instance of each, and --csv and --json have them all.
+    """
     if as_json and as_csv:
         raise ArgumentError("give --json or --csv, not both")
     if plot:
         check_chart(plot)
     factory, device = open_factory(catalog), device.lower()
     check_device(device)
-    problem = factory.read(file)
-    runs, refusals = _candidates(factory, _splits(problem, k_batch), device)
-    if not runs:
-        raise factory.unsupported(_splits(problem, k_batch)[0].describe(device))
+    cases = read_cases(factory, words)
+    sweep, columns = is_sweep(cases), _repeated_columns(cases)
+    results: Results = []
 
-    bench = Bench(functools.partial(problem.bind, device, init=init.value))
-    rows, starved = _measure(bench, runs, warmup, repeat)
-    if not rows:
-        raise OutOfMemoryError("every instance that supports the problem ran out of memory")
-    if starved:
-        refusals["it ran out of memory"] = starved
-    if as_json:
-        about = {"device": device_model(device), "sampled": bench.sampled}
-        print_json(about | {"results": rows, "refusals": refusals})
-    elif as_csv:
-        _print_csv(rows)
-    else:
-        _print_rows(rows, bench.sampled, refusals)
-    if plot:
-        draw_chart(plot, rows, f"{file.name} on {device_model(device)}")
-    if wrong := [row for row in rows if row.fault]:
-        sys.exit("\n".join(f"ckreg: {row.instance} is wrong: {row.fault}" for row in wrong))
+    def prepare(case: Case) -> Work:
+        splits = _splits(case.problem(), k_batch)
+        runs, refusals = _candidates(factory, splits, device)
+        if not runs:
+            raise factory.unsupported(splits[0].describe(device))
+        check_room(splits[0])
+        return functools.partial(work, case, runs, refusals)
+
+    def work(case: Case, runs: Runs, refusals: Refusals, report: Report) -> None:
+        bench = Bench(functools.partial(case.problem().bind, device, init=init.value))
+        rows, starved = _measure(bench, runs, warmup, repeat)
+        if not rows:
+            raise OutOfMemoryError("every instance that supports the problem ran out of memory")
+        if starved:
+            refusals["it ran out of memory"] = starved
+        if as_json:
+            about = {"device": device_model(device), "sampled": bench.sampled}
+            report(about | {"results": rows, "refusals": refusals})
+        elif as_csv:  # at once, so that even a process that is killed leaves these rows
+            _print_csv(case, columns, rows, header=not results)
+        elif not sweep:
+            _print_rows(rows, bench.sampled, refusals)
+        results.append((case, rows))
+        if plot and not sweep:
+            draw_chart(plot, rows, f"{_name(cases)} on {device_model(device)}")
+        if wrong := [f"{row.instance} is wrong: {row.fault}" for row in rows if row.fault]:
+            raise Error("\nckreg: ".join(wrong))
+
+    def finish() -> None:
+        if results and not (as_json or as_csv):
+            _print_sweep(results)
+        if results and plot:
+            named = [(case.cells or Path(case.file).name, rows) for case, rows in results]
+            draw_sweep(plot, named, f"{_name(cases)} on {device_model(device)}")
+
+    for_each(cases, prepare, as_json, titles=False, finish=finish)
+
+
+def _name(cases: list[Case]) -> str:
+    """For a chart's title: the file, or else the operations."""
+    if len({case.file for case in cases}) == 1 and Path(cases[0].file).is_file():
+        return Path(cases[0].file).name
+    return ", ".join(dict.fromkeys(case.schema.operation.kind for case in cases))
 
 
 def _splits(problem: Problem, k_batch: list[str] | None) -> list[Problem]:
@@ -87,9 +119,7 @@ def _splits(problem: Problem, k_batch: list[str] | None) -> list[Problem]:
     return [msgspec.structs.replace(problem, k_batch=k) for k in dict.fromkeys(map(int, words))]
 
 
-def _candidates(
-    factory: Factory, problems: list[Problem], device: str
-) -> tuple[list[tuple[Instance, int, bool]], Refusals]:
+def _candidates(factory: Factory, problems: list[Problem], device: str) -> tuple[Runs, Refusals]:
     """Each instance to run, its k_batch and whether the factory would choose it for that."""
     runs = []
     refused: dict[tuple[Instance, Support], None] = {}
@@ -103,9 +133,7 @@ def _candidates(
     return runs, {why: [each.id for each in group] for why, group in by_reason(refused).items()}
 
 
-def _measure(
-    bench: Bench, runs: list[tuple[Instance, int, bool]], warmup: int, repeat: int
-) -> tuple[list[Row], list[str]]:
+def _measure(bench: Bench, runs: Runs, warmup: int, repeat: int) -> tuple[list[Row], list[str]]:
     """The rows, best first and the wrong ones last, and the ids that ran out of memory."""
     flops, size = bench.argument.flops, bench.argument.bytes_moved
     console = Console(stderr=True)
@@ -128,32 +156,53 @@ def _measure(
             row.seconds = seconds = bench.seconds(plan, warmup, repeat)
             row.tflops, row.gbps = flops / seconds / 1e12, size / seconds / 1e9
         rows.append(row)
+    if vendor := [row.seconds for row in rows if row.is_vendor and row.seconds]:
+        for row in rows:
+            row.speedup = min(vendor) / row.seconds if row.seconds else None
     return sorted(rows, key=lambda row: row.seconds or float("inf")), list(dict.fromkeys(starved))
 
 
-def _print_csv(rows: list[Row]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([Row.__struct_fields__, *map(msgspec.structs.astuple, rows)])
-    print(text.getvalue(), end="")
+def _repeated_columns(cases: list[Case]) -> list[str]:
+    """Those that tell the problems apart in the results, which have their own k_batch."""
+    names = ["file"] * (len({case.file for case in cases}) > 1)
+    names += [name for case in cases for name in case.columns]
+    return [name for name in dict.fromkeys(names) if name not in Row.__struct_fields__]
+
+
+def _print_csv(case: Case, columns: list[str], rows: list[Row], header: bool) -> None:
+    given = {"file": case.file} | case.columns
+    cells = [spelt(given.get(name)) for name in columns]
+    lines = [[*columns, *Row.__struct_fields__]] * header
+    print(csv_text(lines + [[*cells, *msgspec.structs.astuple(row)] for row in rows]), end="")
+
+
+def _print_table(lines: list[Row | str]) -> None:
+    def cells(row: Row) -> list[object]:
+        return [
+            *(row.instance, row.k_batch, number(row.seconds, 1e3), number(row.tflops)),
+            *(number(row.gbps), number(row.largest_error, digits=3), ratio(row.speedup)),
+            "WRONG" if row.fault else "chosen" * row.chosen,
+        ]
+
+    one_split = len({line.k_batch for line in lines if isinstance(line, Row)}) == 1
+    print_table(
+        ["instance", "k_batch", "ms", "TFLOP/s", "GB/s", "error", "speed-up", ""],
+        [cells(line) if isinstance(line, Row) else line for line in lines],
+        spare=[*["k_batch"] * one_split, "error", "GB/s", "TFLOP/s"],
+    )
 
 
 def _print_rows(rows: list[Row], sampled: bool, refusals: Refusals) -> None:
-    def number(value: float | None, scale: float = 1, digits: int = 4) -> str:
-        return "-" if value is None else f"{value * scale:.{digits}g}"
-
-    print_table(
-        ["instance", "k_batch", "ms", "TFLOP/s", "GB/s", "error", ""],
-        [
-            [
-                *(row.instance, row.k_batch, number(row.seconds, 1e3)),
-                *(number(row.tflops), number(row.gbps), number(row.largest_error, digits=3)),
-                "WRONG" if row.fault else "chosen" * row.chosen,
-            ]
-            for row in rows
-        ],
-    )
+    _print_table([*rows])
     if sampled:
-        print("\nThe problem is large, so a sample of each result's rows and columns was compared.")
-    for reason, ids in refusals.items():
-        print(f"\nRefused: {reason}", *(f"  {id}" for id in ids), sep="\n")
+        say("\nThe problem is large, so a sample of each result's rows and columns was compared.")
+    print_refusals(refusals.items())
+
+
+def _print_sweep(results: Results) -> None:
+    lines: list[Row | str] = []
+    for case, rows in results:
+        vendor = next((row for row in rows if row.is_vendor), None)
+        lines.append(case.cells or case.place)
+        lines += [row for row in rows if row.chosen or row.fault or row in (rows[0], vendor)]
+    _print_table(lines)

@@ -1,6 +1,7 @@
 """ckreg resolve"""
 
 import collections
+import functools
 import math
 from dataclasses import asdict
 from typing import Annotated
@@ -9,25 +10,18 @@ import typer
 from rich.filesize import decimal
 
 from ckreg._errors import ArgumentError, UnsupportedError
-from ckreg.cli._common import (
-    Catalog,
-    File,
-    Json,
-    instance_fields,
-    open_factory,
-    print_instances,
-    print_json,
-    print_table,
-)
+from ckreg.cli._cases import Case, Words, read_cases
+from ckreg.cli._common import Catalog, Json, instance_fields, open_factory, print_instances
+from ckreg.cli._output import print_refusals, print_table, say
+from ckreg.cli._sweep import Report, Work, for_each
 from ckreg.contracts._family import Instance, Support
-from ckreg.contracts._problem import Problem, build_problem, lacks_sizes, located, read_fields
-from ckreg.dispatch._factory import Choice, Verdicts, by_reason, is_candidate
+from ckreg.contracts._problem import Problem, lacks_sizes, located
+from ckreg.dispatch._factory import Choice, Factory, Verdicts, by_reason, is_candidate
 from ckreg.dispatch._first_stage import computing, having_fields
-from ckreg.files._documents import Document
 
 
 def resolve(
-    file: File,
+    words: Words,
     target: Annotated[
         str | None, typer.Option(help="Answer for this target, which need not be present.")
     ] = None,
@@ -38,20 +32,38 @@ def resolve(
     catalog: Catalog = None,
     as_json: Json = False,
 ) -> None:
-    """List the instances that support a problem, best first. If it has no sizes, list those that
-    compute its operation."""
+    """List the instances that support a problem, best first.
+
+    If it has no sizes, list those that compute its operation.
+    """
     factory = open_factory(catalog)
-    document = Document.read(file)
-    schema, fields = read_fields(document, factory.registry.operations)
-    if lacks_sizes(schema, fields):
+
+    def prepare(case: Case) -> Work:
+        schema, fields = case.schema, case.fields
+        if not lacks_sizes(schema, fields):
+            options = target, instance, explain, as_json
+            return functools.partial(_resolve, factory, case.problem(), *options)
         asked = [factory.instance(instance)] if instance else factory.instances(target=target)
         asked = [each for each in asked if target or each.runs_here()]
         try:
             answers = computing(asked, having_fields([schema], fields), fields)
         except ArgumentError as error:
-            raise located(document, fields, error) from None
-        return _print_first_stage(answers, schema.operation.kind, explain, as_json)
-    problem = build_problem(document, schema, fields)
+            raise located(case.document, fields, error) from None
+        kind = schema.operation.kind
+        return functools.partial(_print_first_stage, answers, kind, explain, as_json)
+
+    for_each(read_cases(factory, words), prepare, as_json)
+
+
+def _resolve(
+    factory: Factory,
+    problem: Problem,
+    target: str | None,
+    instance: str | None,
+    explain: bool,
+    as_json: bool,
+    report: Report,
+) -> None:
     kind = problem.operation.kind
     verdicts = factory.explain(problem, target, instance=instance)
     if instance and not verdicts[0][1]:
@@ -64,7 +76,7 @@ def resolve(
     ]
 
     if as_json:
-        print_json([instance_fields(each) | asdict(answer) for each, answer in choices + refusals])
+        report([instance_fields(each) | asdict(answer) for each, answer in choices + refusals])
     else:
         _print_choices(choices, explain)
         _print_refusals(refusals, problem, target)
@@ -73,13 +85,13 @@ def resolve(
 
 
 def _print_first_stage(
-    answers: dict[Instance, Support], kind: str, explain: bool, as_json: bool
+    answers: dict[Instance, Support], kind: str, explain: bool, as_json: bool, report: Report
 ) -> None:
     takers = [each for each, answer in answers.items() if answer]
     refusals = [(each, answer) for each, answer in answers.items() if not answer]
     if as_json:
         shown = takers + [each for each, _ in refusals if explain]
-        print_json([instance_fields(each) | asdict(answers[each]) for each in shown])
+        report([instance_fields(each) | asdict(answers[each]) for each in shown])
     else:
         if takers:
             print_instances(takers)
@@ -90,8 +102,8 @@ def _print_first_stage(
 
 
 def _print_reasons(refusals: Verdicts) -> None:
-    for reason, instances in by_reason(refusals).items():
-        print(f"\nRefused: {reason}", *(f"  {instance.id}" for instance in instances), sep="\n")
+    groups = by_reason(refusals).items()
+    print_refusals((reason, [each.id for each in group]) for reason, group in groups)
 
 
 def _print_choices(choices: list[tuple[Instance, Choice]], explain: bool) -> None:
@@ -103,17 +115,17 @@ def _print_choices(choices: list[tuple[Instance, Choice]], explain: bool) -> Non
         for rank, (each, _) in enumerate(choices, start=1)
     ]
     if not explain:
-        print_table(headings, rows)
+        print_table(headings, rows, spare=["runs here", "rank"])
         return
     for row, (_, choice) in zip(rows, choices, strict=True):
         time = f"{choice.seconds * 1e3:.3g} ms" + " measured" * (choice.source == "tuned")
         size = choice.workspace_bytes
         row.append("last resort" if choice.seconds == math.inf else time)
         row.append("unknown" if size is None else decimal(size))
-    print_table([*headings, "estimate", "workspace"], rows)
+    print_table([*headings, "estimate", "workspace"], rows, spare=[*headings[2:], "rank"])
     chosen, choice = choices[0]
     fell = "; it fell to a catch-all, as the others refuse" * choice.fell_to_catch_all
-    print(f"\nChosen: {chosen.id} ({choice.source}{fell})")
+    say(f"\nChosen: {chosen.id} ({choice.source}{fell})")
 
 
 def _print_refusals(refusals: Verdicts, problem: Problem, target: str | None) -> None:
@@ -126,4 +138,4 @@ def _print_refusals(refusals: Verdicts, problem: Problem, target: str | None) ->
     if far:
         print("\nNot asked (--target asks them):")
     for (name, reason), count in far.items():
-        print(f"  {count} for {name}{reason}")
+        say(f"  {count} for {name}{reason}")

@@ -1,14 +1,19 @@
 """ckreg run"""
 
 import enum
-import sys
+import functools
 from typing import Annotated
 
 import typer
 
 from ckreg._errors import Error, LaunchError
 from ckreg.checking._trial import Trial
-from ckreg.cli._common import Catalog, File, Json, open_factory, print_json
+from ckreg.cli._cases import Case, Words, read_cases
+from ckreg.cli._common import Catalog, Json, open_factory
+from ckreg.cli._sweep import Report, Work, check_runnable, for_each
+from ckreg.contracts._arrays import check_device
+from ckreg.contracts._problem import Problem
+from ckreg.dispatch._factory import Factory
 from ckreg.tuning._timing import median_seconds
 
 
@@ -18,7 +23,7 @@ class Values(enum.StrEnum):
 
 
 def run(
-    file: File,
+    words: Words,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the instance's, or cpu.")
     ] = None,
@@ -34,9 +39,31 @@ def run(
 ) -> None:
     """Run a problem on random data with the best instance, then verify and time it."""
     factory = open_factory(catalog)
-    problem = factory.read(file)
+    cases = read_cases(factory, words)
     pinned = None if instance is None else factory.instance(instance)
-    device = (device or (pinned.target.device if pinned else "cpu")).lower()
+    place = (device or (pinned.target.device if pinned else "cpu")).lower()
+    check_device(place)
+
+    def prepare(case: Case) -> Work:
+        check_runnable(factory, problem := case.problem(), place, instance)
+        options = place, instance, init, verify, warmup, repeat, as_json
+        return functools.partial(_run, factory, problem, *options)
+
+    for_each(cases, prepare, as_json)
+
+
+def _run(
+    factory: Factory,
+    problem: Problem,
+    device: str,
+    instance: str | None,
+    init: Values,
+    verify: bool,
+    warmup: int,
+    repeat: int,
+    as_json: bool,
+    report: Report,
+) -> None:
     trial = Trial(problem, device, init=init.value, guard=256) if verify else None
     argument = trial.argument if trial else problem.bind(device, init=init.value)
     chosen = factory.select(argument, instance)
@@ -53,7 +80,7 @@ def run(
     tflops, gbps = argument.flops / seconds / 1e12, argument.bytes_moved / seconds / 1e9
 
     if as_json:
-        print_json(
+        report(
             {
                 "instance": chosen.id,
                 "device": argument.device,
@@ -72,4 +99,4 @@ def run(
         print(f"GB/s           {gbps:.4g}")
         print(f"largest error  {'not verified' if error is None else f'{error:.3g} ({verdict})'}")
     if fault:
-        sys.exit(f"ckreg: verification of {chosen.id} failed: {fault.message}")
+        raise Error(f"verification of {chosen.id} failed: {fault.message}")

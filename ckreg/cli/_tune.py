@@ -1,24 +1,24 @@
 """ckreg tune"""
 
 import functools
-import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ckreg._errors import Error
-from ckreg.cli._common import Catalog, Json, open_factory, print_json
+from ckreg.cli._cases import Case, Words, read_cases
+from ckreg.cli._common import Catalog, Json, open_factory
+from ckreg.cli._output import complain, say
+from ckreg.cli._sweep import Report, Work, check_runnable, for_each
 from ckreg.contracts._arrays import check_device
 from ckreg.contracts._problem import Problem
 from ckreg.dispatch._factory import TUNING_SECONDS, Factory
 
 
 def tune(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Descriptions.")],
+    words: Words,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     budget: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="For each file.")
+        float, typer.Option(min=0, metavar="SECONDS", help="For each problem.")
     ] = TUNING_SECONDS,
     catalog: Catalog = None,
     as_json: Json = False,
@@ -26,24 +26,19 @@ def tune(
     """Verify and time the likeliest instances for each problem, and store the winners."""
     factory, device = open_factory(catalog), device.lower()
     check_device(device)
-    problems = [factory.read(file) for file in files]  # a mistake in any shows before the wait
-    reports, failed = [], False
-    for file, problem in zip(files, problems, strict=True):
-        try:
-            report: dict[str, Any] = {"file": str(file), **_tune(factory, problem, device, budget)}
-        except Error as error:
-            print(f"ckreg: {file}: {error}", file=sys.stderr)
-            failed = True
-            continue
-        reports.append(report)
-        for id, fault in report["disqualified"].items():
-            print(f"ckreg: {file}: disqualified {id}: {fault}", file=sys.stderr)
+
+    def work(case: Case, problem: Problem, report: Report) -> None:
+        report(result := _tune(factory, problem, device, budget))
+        for id, fault in result["disqualified"].items():
+            complain(f"{case.place}: disqualified {id}: {fault}")
         if not as_json:
-            print(_summary(report), flush=True)
-    if as_json:
-        print_json(reports)
-    if failed:
-        raise typer.Exit(1)
+            say(f"{case.place}: {_summary(result)}")
+
+    def prepare(case: Case) -> Work:
+        check_runnable(factory, problem := case.problem(), device)
+        return functools.partial(work, case, problem)
+
+    for_each(read_cases(factory, words), prepare, as_json, titles=False, as_list=True)
 
 
 def _tune(factory: Factory, problem: Problem, device: str, budget: float) -> dict[str, Any]:
@@ -60,7 +55,7 @@ def _tune(factory: Factory, problem: Problem, device: str, budget: float) -> dic
 
 
 def _summary(report: dict[str, Any]) -> str:
-    line = f"{report['file']}: {report['instance']}, {report['seconds'] * 1e3:.4g} ms"
+    line = f"{report['instance']}, {report['seconds'] * 1e3:.4g} ms"
     line += f", the best of {len(report['timed'])} timed"
     if report["instance"] == report["untuned"]:
         return f"{line}, and the untuned choice"

@@ -1,5 +1,6 @@
 """The tensors of a described problem: where their elements lie, and the buffers behind them."""
 
+import collections
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from ckreg._errors import ArgumentError, OutOfMemoryError
 from ckreg._forks import import_late
+from ckreg.files._schemas import not_one_of
 from ckreg.formats._random import Codes
 from ckreg.memory._allocation import torch_dtype
 from ckreg.memory._dtypes import ITEMSIZE, NUMPY, PARTS, is_integer
@@ -28,7 +30,7 @@ class Storage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     """How a tensor departs from being packed and aligned. Counts are in elements."""
 
     order: Axes | None = None  # its axes, from the slowest to the fastest
-    pad: Size = 0  # after each run of the fastest axis
+    pad: Size | tuple[Size, ...] = 0  # after each run of the fastest axis; one for each group
     step: Annotated[int, msgspec.Meta(ge=1, le=2**40)] = 1  # the stride of the fastest axis
     offset: Size = 0  # from an aligned address
     flip: Axes = ()  # axes with a negative stride
@@ -65,6 +67,7 @@ class Arrays:
         self._storage = storage
         self._device = device
         self.slots: list[Slot] = []
+        self._counts: collections.Counter[str] = collections.Counter()  # of slots, by name
 
     def input(
         self,
@@ -119,12 +122,16 @@ class Arrays:
         storage = self._storage.get(name, _PACKED)
         if storage is not _PACKED:
             _check_storage(name, storage, len(shape), is_output)
+        pad, group = storage.pad, self._counts[name]
+        if not isinstance(pad, int):
+            pad = pad[group] if group < len(pad) else 0  # `_check_names` refuses too few
+        self._counts[name] += 1
         axes = list(storage.order or order or range(len(shape)))
         strides, stride = [0] * len(shape), storage.step
         for axis in reversed(axes):
             if axis not in storage.broadcast:
                 strides[axis] = stride
-                stride = stride * max(shape[axis], 1) + (storage.pad if axis == axes[-1] else 0)
+                stride = stride * max(shape[axis], 1) + (pad if axis == axes[-1] else 0)
         if stride * ITEMSIZE[dtype] >= 2**62:
             raise OutOfMemoryError(f"{name}, of shape {list(shape)}, is too large for any memory")
         start, length = storage.offset, storage.offset
@@ -137,6 +144,17 @@ class Arrays:
         slot = Slot(name, dtype, shape, *place, is_output, on_host, values, scale, codes)
         self.slots.append(slot)
         return self._make(slot)
+
+    def _check_names(self) -> None:
+        """Once every tensor is made: that `storage` speaks of just these."""
+        for name, storage in self._storage.items():
+            if not (count := self._counts.get(name)):
+                raise ArgumentError(f"storage: {not_one_of('tensor', name, self._counts)}")
+            if not isinstance(storage.pad, int) and len(storage.pad) != count:
+                has = f"there are {count} groups" if count > 1 else f"{name} is one tensor"
+                raise ArgumentError(
+                    f"storage.{name}.pad is a list of {len(storage.pad)}, but {has}"
+                )
 
     def _make(self, slot: Slot) -> Any:
         device = "cpu" if slot.on_host else self._device

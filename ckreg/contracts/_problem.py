@@ -82,10 +82,7 @@ class Problem(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     def laid_out(self, device: str = "cpu") -> tuple[Argument, Arrays]:
         arrays = Arrays(self.storage, device)
         argument = self.build(arrays)
-        names = dict.fromkeys(slot.name for slot in arrays.slots)
-        for name in self.storage:
-            if name not in names:
-                raise ArgumentError(f"storage: {not_one_of('tensor', name, names)}")
+        arrays._check_names()
         return argument, arrays
 
     @needing_memory("the problem")
@@ -156,10 +153,7 @@ def _folded(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def read_fields(
-    document: Document, operations: Mapping[str, type[Problem]]
-) -> tuple[type[Problem], dict[str, Any]]:
-    """A description's schema, and its other fields."""
+def schema_of(document: Document, operations: Mapping[str, type[Problem]]) -> type[Problem]:
     kinds = {kind.lower(): schema for kind, schema in operations.items()}
     key = next((key for key in document.value if key.strip().lower() == "operation"), None)
     if key is None:
@@ -169,7 +163,14 @@ def read_fields(
         raise document.error((key,), f"expected one of {', '.join(operations)}")
     if (schema := kinds.get(kind.strip().lower())) is None:
         raise document.error((key,), not_one_of("operation", kind, operations))
+    return schema
 
+
+def read_fields(
+    document: Document, operations: Mapping[str, type[Problem]]
+) -> tuple[type[Problem], dict[str, Any]]:
+    """A description's schema, and its other fields."""
+    schema = schema_of(document, operations)
     document.fold_case(keep=schema.case_sensitive)
     return schema, {name: value for name, value in document.value.items() if name != "operation"}
 

@@ -1,1 +1,1 @@
-"""Reads descriptions and catalogs, and writes files whole."""
+"""Reads descriptions, tables and catalogs, and writes files whole."""

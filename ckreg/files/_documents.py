@@ -1,7 +1,8 @@
 """A YAML or JSON file, whose mistakes are named with their line and field."""
 
+import copy
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from ckreg._errors import FileError
@@ -11,10 +12,19 @@ from ckreg.files._schemas import Location, Misfit, about, convert
 _LONGEST_MESSAGE = 1000
 
 
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    """Enough of a file to tell that it is past the limit."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise FileError(f"{os.fspath(path)}: {error.strerror}") from None
+
+
 class Document:
     """The plain values of one file, and the line that each stands on."""
 
-    def __init__(self, source: str, text: bytes) -> None:
+    def __init__(self, source: str, text: bytes = b"{}") -> None:
         self.source = source
         try:
             reader = Reader(text)
@@ -22,24 +32,46 @@ class Document:
             raise FileError(mistake.within(source)) from None
         self.value: Any = reader.value
         self._lines = reader.lines
+        self._origins: dict[Location, str] = {}  # of the values that were set
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        try:
-            with open(path, "rb") as file:
-                return cls(os.fspath(path), file.read(MOST_BYTES + 1))
-        except OSError as error:
-            raise FileError(f"{os.fspath(path)}: {error.strerror}") from None
+        return cls(os.fspath(path), read_bytes(path))
+
+    def get(self, path: Sequence[str], exact: bool = False) -> Any:
+        """The value at `path`, or None. With `exact`, letter case matters below the top."""
+        value = self.value
+        for depth, name in enumerate(path):
+            if not isinstance(value, dict):
+                return None
+            value = value.get(_key(value, name, exact and depth > 0))
+        return value
+
+    def set(self, path: Sequence[str], value: Any, origin: str, exact: bool = False) -> None:
+        """Put `value` in place of what is at `path`. Its errors will name `origin`."""
+        parent = self.value
+        for depth, name in enumerate(path[:-1]):
+            key = _key(parent, name, exact and depth > 0)
+            old = parent.get(key)
+            parent[key] = dict(old) if isinstance(old, dict) else {}  # an alias may share `old`
+            self._lines[id(parent[key])] = self._lines.get(id(old), {})
+            parent = parent[key]
+        parent[_key(parent, path[-1], exact and len(path) > 1)] = copy.deepcopy(value)
+        self._origins[tuple(map(str.lower, path))] = origin
 
     def error(self, location: Location, message: str) -> FileError:
         """An error about the value at `location`, or the nearest one above it that exists."""
-        line, value = None, self.value
-        for key in location:
-            if key not in self._lines.get(id(value), ()):
-                break
-            line, value = self._lines[id(value)][key], value[key]
         if len(message) > _LONGEST_MESSAGE:  # it quotes a long value, and ends with the remedy
             message = f"{message[:200]}...{message[-200:]}"
+        folded = tuple(str(key).strip().lower() for key in location)
+        for path, origin in reversed(self._origins.items()):
+            if location and path[: len(folded)] == folded[: len(path)]:
+                return FileError(f"{origin}: {about(location, message)}")
+        line, value = None, self.value
+        for key in location:
+            if not self._lines.get(id(value), {}).get(key):
+                break
+            line, value = self._lines[id(value)][key], value[key]
         return FileError(Mistake(line, about(location, message)).within(self.source))
 
     def convert(self, value: Any, schema: Any, location: Location = ()) -> Any:
@@ -59,13 +91,19 @@ class Document:
         if isinstance(value, list):
             value[:] = map(self._fold, value)
         elif isinstance(value, dict):
-            items, old = list(value.items()), self._lines[id(value)]
+            items, old = list(value.items()), self._lines.get(id(value), {})
             lines: dict[str | int, int] = {}
             value.clear()
             for key, item in items:
                 name = key.strip().lower()
+                line = old.get(key, 0)  # a value that was set has none
                 if name in lines:
-                    raise FileError(repeated(key, old[key], lines[name]).within(self.source))
-                value[name], lines[name] = item if name in keep else self._fold(item), old[key]
+                    raise FileError(repeated(key, line, lines[name] or 1).within(self.source))
+                value[name], lines[name] = item if name in keep else self._fold(item), line
             self._lines[id(value)] = lines
         return value
+
+
+def _key(mapping: dict[str, Any], name: str, exact: bool) -> str:
+    alike = (key for key in mapping if key.strip().lower() == name.lower())
+    return name if exact else next(alike, name)
