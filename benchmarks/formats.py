@@ -63,7 +63,8 @@ def main(device: str, only: str) -> None:
     batches = {tokens: _batches(layer, tokens, device) for tokens in TOKENS}
     print(f"\nOne layer of {layer.name} on {device}, with random weights and bfloat16 tokens.")
     print("Times are in µs, with the speed-up over bfloat16 in the same turns.\n")
-    print(f"| Weights | MB | Error | {' | '.join(f'{tokens} tokens' for tokens in TOKENS)} |")
+    counts = " | ".join(f"{tokens} token{'s' * (tokens > 1)}" for tokens in TOKENS)
+    print(f"| Weights | MB | Error | {counts} |")
     print("|---|--:|--:|" + "--:|" * len(TOKENS))
 
     plain = _copies(weights, device)
