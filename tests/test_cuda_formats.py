@@ -11,6 +11,7 @@ from support import (
     for_each_instance,
     on,
     only,
+    run_alone,
     whole,
     wide,
 )
@@ -159,6 +160,19 @@ def test_each_block_meets_its_own_scale_when_a_multiprocessor_has_many_tiles(
     for_each_instance(argument)(
         lambda instance: assert_equal(only(instance.launch(argument)), expected)
     )
+
+
+@gpu
+def test_half_a_step_of_tokens_that_start_a_mapping():
+    """Nothing is mapped before a new process's first tensor."""
+    run_alone("""
+import torch
+x = torch.ones(3, 64, dtype=torch.bfloat16, device="cuda")
+w = ckreg.quantize(torch.full((1, 8, 64), 448.0, device="cuda"), "fp8")
+for argument in ckreg.GroupedGemmFixedNK(x, w.mT, [3]), ckreg.GroupedGemm([x], [w.mT[0]]):
+    for instance in supporting(argument):
+        assert_equal(only(instance.launch(argument)), np.full((3, 8), 64 * 448))
+""")
 
 
 @pytest.mark.parametrize(

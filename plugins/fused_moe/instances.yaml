@@ -50,68 +50,82 @@ instances:
     name: "{consumers}-{tile_m}x{tile_n}x64"
     params: {core: tma, tile_m: 160, tile_n: 256, stages: 3, consumers: share,
              cluster: 1, blocks: 1, b_type: same}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "{consumers}-{tile_m}x{tile_n}x64"
     params: {core: tma, tile_m: 128, tile_n: 256, stages: 4, consumers: share,
              cluster: 1, blocks: 1, b_type: same}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "{consumers}-{tile_m}x{tile_n}x64"
     params: {core: tma, tile_m: 128, tile_n: 128, stages: 6, consumers: alternate,
              cluster: 1, blocks: 1, b_type: same}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "{consumers}-{tile_m}x{tile_n}x64"
     params: {core: tma, tile_m: 32, tile_n: 128, stages: 10, consumers: alternate,
              cluster: 1, blocks: 1, b_type: same}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "int8-{consumers}-{tile_m}x{tile_n}x64"
     params: {core: tma, tile_m: 160, tile_n: 256, stages: 4, consumers: share,
              cluster: 1, blocks: 1, b_type: int8}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "int8-{consumers}-{tile_m}x{tile_n}x64"
     params: {core: tma, tile_m: 128, tile_n: 256, stages: 5, consumers: share,
              cluster: 1, blocks: 1, b_type: int8}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "int8-{consumers}-{tile_m}x{tile_n}x64"
     params: {core: tma, tile_m: 32, tile_n: 128, stages: 16, consumers: alternate,
              cluster: 1, blocks: 1, b_type: int8}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "quantized-{consumers}-{tile_m}x{tile_n}x128"
     params: {core: tma, tile_m: 128, tile_n: 256, stages: 3, consumers: share,
              cluster: 1, blocks: 1, b_type: quantized}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "quantized-{consumers}-{tile_m}x{tile_n}x128"
     params: {core: tma, tile_m: 32, tile_n: 128, stages: 8, consumers: alternate,
              cluster: 1, blocks: 1, b_type: quantized}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "fp8-{consumers}-{tile_m}x{tile_n}x128"
-    params: {core: tma_fp8, tile_m: [96, 128], tile_n: 256, stages: 4, consumers: share,
+    params: {core: tma_fp8, tile_m: 128, tile_n: 256, stages: 4, consumers: share,
              cluster: 1, blocks: 1, b_type: fp8}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "quantized-{consumers}-{tile_m}x{tile_n}x128"
     params: {core: tma, tile_m: 64, tile_n: 256, stages: 4, consumers: share,
              cluster: 1, blocks: 1, b_type: quantized}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "gather-{tile_m}x{tile_n}"
     params: {core: gather, tile_m: 128, tile_n: 128, stages: 3, blocks: 2, dtypes: half}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_90a
     name: "dmma-128x128"
     params: {core: dmma, stages: 4}
+    run_on_hardware: true
   - family: fused_moe
     target: sm_80
     name: "gather-{tile_m}x{tile_n}"
     params: {core: gather, tile_m: 64, tile_n: 64, stages: 3, blocks: 3, dtypes: all}
+    run_on_hardware: true
 
   # AMD. A CDNA wave has 64 lanes of 512 registers, and an RDNA wave has 32 lanes of 256.
   - family: fused_moe

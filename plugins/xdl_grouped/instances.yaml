@@ -73,11 +73,13 @@ instances:
     name: "quantized-{consumers}-{tile_m}x{tile_n}x128-c{cluster}"
     params: {core: tma, tile_m: 128, tile_n: 256, stages: 3, consumers: share,
              cluster: 1, blocks: 1, b_type: quantized}
+    run_on_hardware: true
   - family: xdl_grouped
     target: sm_90a
     name: "fp8-{consumers}-{tile_m}x{tile_n}x128-c{cluster}"
-    params: {core: tma_fp8, tile_m: 128, tile_n: 256, stages: 3, consumers: share,
+    params: {core: tma_fp8, tile_m: 160, tile_n: 128, stages: 4, consumers: share,
              cluster: 1, blocks: 1, b_type: fp8}
+    run_on_hardware: true
   - family: xdl_grouped
     target: sm_90a
     name: "dmma-128x128"

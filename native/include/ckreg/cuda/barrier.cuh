@@ -147,6 +147,18 @@ CKREG_DEVICE void load_box(void* destination, const CUtensorMap* map, const Corn
 #undef CKREG_LOAD_BOX
 }
 
+template <int kBytes>
+static __device__ uint4 zero_box[kBytes / sizeof(uint4)];
+
+template <int kBytes>
+CKREG_DEVICE void load_zeros(void* destination, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(destination)),
+      "l"(__cvta_generic_to_global(zero_box<kBytes>)), "n"(kBytes), "r"(shared_address(&landed))
+      : "memory");
+}
+
 // What L2 is to do with a box. One that nothing reads again should displace nothing else.
 CKREG_DEVICE uint64_t cache_policy(bool read_once) {
   uint64_t first, usual;

@@ -75,10 +75,15 @@ struct Mainloop {
           Corner corner = corners[i];
 #pragma unroll
           for (int place = 0; place < 3; ++place) corner.at[place] += moves[place];
-#pragma unroll
-          for (int line = 0; line < kLines; ++line, corner.at[0] += kTmaStep)
-            load_box<kSharers>(destination + (line * kBoxes + i * kSharers) * kBytes, map, corner,
-                               full[at.index]);
+          char* const box = destination + i * kSharers * kBytes;
+          load_box<kSharers>(box, map, corner, full[at.index]);
+          if constexpr (kLines == 2) {
+            corner.at[0] += kTmaStep;
+            // A clipped map starts before its tensor, where a box with nothing in bounds can fault.
+            depth > kTmaStep
+                ? load_box<kSharers>(box + kBoxes * kBytes, map, corner, full[at.index])
+                : load_zeros<kBytes>(box + kBoxes * kBytes, full[at.index]);
+          }
         }
       }
       if constexpr (kCopiesScales) {
