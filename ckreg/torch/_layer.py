@@ -48,7 +48,8 @@ def run(
     if needs_gradient(tensors) or not (weights.is_floating_point() and dtype.is_floating_point):
         return None
     # The op has no derivative. torch.compile guards on the need for one, and an export cannot.
-    compiles = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    # In torch 2.11 `is_exporting()` is true under torch.compile too.
+    compiles = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
     if compiles:
         if is_transformed() or any(type(t) not in (Tensor, Parameter) for t in tensors):
             return None
