@@ -1,1 +1,1 @@
-"""Measures instances, and fits their cost models to the times. See docs/performance.md."""
+"""Measures instances, and fits their cost models to the times. See docs/cost-models.md."""

@@ -1,4 +1,4 @@
-"""The numbers of a cost model that measurements decide. docs/performance.md says how."""
+"""The numbers of a cost model that measurements decide. docs/cost-models.md says how."""
 
 from pathlib import Path
 from types import SimpleNamespace
