@@ -15,6 +15,7 @@ from ckreg.cores import Gemm, NativeFamily
 from ckreg.cores._codes import DTYPES, GATES, OPS
 from ckreg.cores.cuda._params import Panels, Small, Stacks
 from ckreg.memory._dtypes import COMPLEX
+from ckreg.problems import GroupedGemmProblem
 
 ADD, MULTIPLY, SOFTSIGN = Step("add"), Step("multiply"), Step("softsign")
 GATE_WORD, HEADER_WORDS = 17, 19
@@ -65,6 +66,10 @@ def result_of(a):
     return "float32" if a == "int8" else a
 
 
+def only_quantized(cores):
+    return {core for core in cores if getattr(core, "b_type", None) in ("quantized", "fp8")}
+
+
 def plain_pair(core):
     if core.__struct_config__.tag == "tma_s8":
         return "int8", "int8"
@@ -84,13 +89,13 @@ def plain_pair(core):
     ],
 )
 def test_every_core_names_what_it_does_not_list(cores, name, change):
-    for core in cores:
+    for core in cores - only_quantized(cores):
         for gemm in in_each_place(*plain_pair(core), **change):
             assert name in core.refusal(gemm), core
 
 
 def test_every_core_refuses_an_unlisted_member_combination_or_gate(cores):
-    for core in cores:
+    for core in cores - only_quantized(cores):
         a, b = plain_pair(core)
         e = result_of(a)
         for gemm, words in [
@@ -100,6 +105,24 @@ def test_every_core_refuses_an_unlisted_member_combination_or_gate(cores):
             (lowered((a, b, e), gate="thirds"), ("it is thirds",)),
         ]:
             assert any(each in core.refusal(gemm) for each in words), core
+
+
+def test_so_do_the_cores_for_quantized_operands(cores):
+    family = factory().instance("xdl_grouped/sm_90a/gather-128x128").implementation
+    assert only_quantized(cores)
+    for core in only_quantized(cores):
+        formats = {"format": "fp8", "a_format": "fp8" if core.b_type == "fp8" else None}
+        problem = GroupedGemmProblem(dtype="bfloat16", m=128, n=128, k=128, **formats)
+        gemm = family.gemm(problem.describe("cuda"))
+        *operands, e = gemm.tensors
+        assert not core.refusal(gemm)
+        assert "must be quantized" in core.refusal(lowered(("bfloat16",) * 3))
+        for name, change in [
+            ("softsign", {"epilogue": (SOFTSIGN,)}),
+            ("thirds", {"gate": "thirds"}),
+            ("int64", {"tensors": (*operands, ckreg.Tensor("e", "int64", e.shape, e.strides))}),
+        ]:
+            assert name in core.refusal(dataclasses.replace(gemm, **change)), core
 
 
 def test_an_int32_result_takes_no_smooth_activation(cores):

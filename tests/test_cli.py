@@ -36,7 +36,7 @@ def test_list_and_its_filters(cli, report):
     assert [each["id"] for each in hopper] == [i for i in ids if "xdl_grouped/sm_90a/" in i]
     filtered = ("list", "--family", "xdl_grouped", "--target", "sm_90a", "--dtype")
     wide = [each for each in hopper if each["id"].endswith(("dmma-128x128", "staged"))]
-    narrow = [each for each in hopper if not re.search("/(dmma|s8|complex)", each["id"])]
+    narrow = [each for each in hopper if not re.search("/(dmma|s8|fp8|complex)", each["id"])]
     assert report(*filtered, "bf16") == narrow
     assert report(*filtered, "float64") == wide != []
 

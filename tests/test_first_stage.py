@@ -27,7 +27,9 @@ def test_dtypes_layouts_and_steps_rule_instances_out():
     hopper = {"operation": "grouped_gemm", "target": "sm_90a"}
     wide, integer = {"dmma-128x128"}, {"s8-alternate-192x128x128-c2"}
     every = names(**hopper) - wide - integer - {"complex"}
-    assert names(**hopper, dtype="float16", layout="RCR", epilogue=["add"]) == every
+    fp8 = {name for name in every if name.startswith("fp8")}
+    assert names(**hopper, dtype="float16", layout="RCR", epilogue=["add"]) == every - fp8
+    assert names(**hopper, dtype="float16", a_format="fp8", epilogue=["add"]) == fp8 != set()
     assert names(**hopper, epilogue=["gelu"]) - wide == every - {"small-128x64x64"} != every
     assert names(**hopper, dtype=np.float32) == wide
     assert names(**hopper, dtype="complex64") == {"complex"} < names(**hopper, layout="RCR")

@@ -15,7 +15,11 @@ from ckreg.memory._dtypes import COMPLEX
 from ckreg.problems import BUILT_IN
 
 each_kind = pytest.mark.parametrize("schema", BUILT_IN, ids=lambda schema: schema.operation.kind)
-EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.*")) if path.stem != "catalog"]
+EXAMPLES = [
+    path
+    for path in sorted((ROOT / "examples").glob("*.*"))
+    if path.stem not in ("catalog", "sizes")
+]
 
 
 def instances_of(schema, device):

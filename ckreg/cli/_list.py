@@ -20,7 +20,7 @@ from ckreg.contracts._problem import Problem
 from ckreg.dispatch._factory import Factory
 from ckreg.dispatch._first_stage import offer
 from ckreg.files._schemas import not_one_of
-from ckreg.formats._format import FORMATS
+from ckreg.formats._format import FORMAT_FEATURES, FORMATS
 from ckreg.memory._dtypes import dtype_name
 
 _OFFERS = 1000
@@ -76,7 +76,7 @@ def _taking(factory: Factory, instances: list[Instance], dtype: str) -> list[Ins
     for kind, schema in factory.registry.operations.items():
         own = [each for each in instances if each.implementation.operation.kind == kind]
         if own and can_sample(schema):
-            problems = itertools.islice(samples(schema, 0, [dtype]), _OFFERS)
+            problems = itertools.islice(samples(schema, 0, [dtype, *FORMAT_FEATURES]), _OFFERS)
             answers |= offer(own, (problem for problem in problems if _has_operand(problem, dtype)))
     return [instance for instance in instances if answers.get(instance)]
 

@@ -19,6 +19,7 @@ from ckreg.files._schemas import not_one_of
 
 _SAMPLES = 200
 _STYLES: tuple[Style, ...] = ("aligned", "aligned", "aligned", "ragged")
+_QUANTIZING = "format", "a_format", "activations"
 
 
 def schemas_with(
@@ -93,6 +94,9 @@ def _problems(
     added, formats = added_among(features), formats_among(features)
     given = {name: as_in_a_file(schema, name, value) for name, value in fields.items()}
     required = {field.name for field in msgspec.structs.fields(schema) if field.required}
+    sides = [name for name in _QUANTIZING if name in schema.__struct_fields__]
+    if "dtype" in given and "a_format" in sides:  # which would take that dtype's place
+        given.setdefault("a_format", None)
     mistake: Error | None = None
     thin, offered = [], False
     for index, style in zip(range(_SAMPLES), itertools.cycle(_STYLES)):
@@ -103,6 +107,9 @@ def _problems(
             forms.append(msgspec.to_builtins(using(drawn, Draw(index, style), *added)))
         if formats and index % 5 < 2:
             forms.append(msgspec.to_builtins(in_format(drawn, Draw(index, style), formats)))
+        if index % 20 == 2:  # chance alone would seldom pair two plain operands of one format
+            for name in formats:
+                forms += [forms[0] | {"format": name, side: name} for side in sides]
         for sample in forms:
             try:
                 problem: Problem = convert_given(sample | schema._sized(given, draw), schema)
