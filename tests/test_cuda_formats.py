@@ -163,6 +163,18 @@ def test_each_block_meets_its_own_scale_when_a_multiprocessor_has_many_tiles(
 
 
 @gpu
+def test_a_row_has_the_same_bits_in_a_tall_tile_and_in_a_short_one(torch):
+    """They multiply fp8 in different ways, and a layer's rows change tiles between launches."""
+    generator = torch.Generator("cuda").manual_seed(0)
+    x, w = (torch.randn(rows, 384, generator=generator, device="cuda") for rows in (128, 512))
+    a, b = ckreg.quantize(x, "fp8", block=(1, 128)), ckreg.quantize(w.expand(3, -1, -1), "fp8").mT
+    tall, short = (ckreg.GroupedGemmFixedNK(a, b, ends) for ends in ([128] * 3, [8, 100, 128]))
+    for_each_instance(tall)(
+        lambda each: assert_equal(only(each.launch(tall)), wide(only(each.launch(short))))
+    )
+
+
+@gpu
 def test_half_a_step_of_tokens_that_start_a_mapping():
     """Nothing is mapped before a new process's first tensor."""
     run_alone("""

@@ -106,6 +106,12 @@ instances:
     run_on_hardware: true
   - family: wmma_fixed_nk
     target: sm_90a
+    name: "fp8-{consumers}-{tile_m}x{tile_n}x128-c{cluster}"
+    params: {core: tma_fp8, tile_m: 128, tile_n: 256, stages: 4, consumers: share,
+             cluster: 2, blocks: 1, b_type: fp8}
+    run_on_hardware: true
+  - family: wmma_fixed_nk
+    target: sm_90a
     name: "dmma-128x128"
     params: {core: dmma, stages: 4}
     run_on_hardware: true

@@ -77,7 +77,7 @@ instances:
   - family: xdl_grouped
     target: sm_90a
     name: "fp8-{consumers}-{tile_m}x{tile_n}x128-c{cluster}"
-    params: {core: tma_fp8, tile_m: 160, tile_n: 128, stages: 4, consumers: share,
+    params: {core: tma_fp8, tile_m: 128, tile_n: 256, stages: 4, consumers: share,
              cluster: 1, blocks: 1, b_type: fp8}
     run_on_hardware: true
   - family: xdl_grouped

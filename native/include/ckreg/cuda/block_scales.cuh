@@ -42,7 +42,7 @@ template <int kLines>
 struct BlockScales {
   ScaleLayout layout;  // of the tile's batch
   int k_begin, k_last;
-  bool in_sixteens;  // whether each sixteen lines share their scales
+  bool in_boxes;  // whether each 64 lines share their scales
   uint32_t first[kLines];
 
   // A whole warp calls this, and `prefetch`. `source` says which of the operand's rows a line
@@ -51,15 +51,17 @@ struct BlockScales {
   CKREG_DEVICE void place(ScaleLayout whole, int64_t batch, int begin, int end, Source source) {
     const int lane = threadIdx.x % 32;
     bool alike = true;
+    uint32_t of_box = 0;
 #pragma unroll
     for (int i = 0; i < kLines; i += 32) {
       const uint32_t own = (uint32_t(source(i + lane)) >> whole.row_shift) * whole.row;
-      first[i + lane] = own, alike &= own == __shfl_sync(kWholeWarp, own, 0, 16);
+      if (i % 64 == 0) of_box = __shfl_sync(kWholeWarp, own, 0);
+      first[i + lane] = own, alike &= own == of_box;
     }
     alike = __all_sync(kWholeWarp, alike);
     whole.scales += batch * whole.batch * size_of(whole.type);
     if (whole.zeros) whole.zeros += batch * whole.batch;
-    if (lane == 0) layout = whole, k_begin = begin, k_last = end - 1, in_sixteens = alike;
+    if (lane == 0) layout = whole, k_begin = begin, k_last = end - 1, in_boxes = alike;
     __syncwarp();
   }
 
@@ -94,14 +96,15 @@ struct BlockScales<0> {};
 // A step's float32 scales, when both operands are fp8.
 template <int kRows, int kColumns>
 struct alignas(16) StepScales {
-  // Each sixteen rows are in the order that puts a thread's four side by side.
   float rows[round_up(kRows, 64)], columns[kColumns];
+
+  // Each sixteen rows are in the order that puts a thread's four side by side.
+  static CKREG_DEVICE int place(int row) { return (row & ~14) + (row & 6) * 2 + (row & 8) / 4; }
 
   // `kThreads` call these, each with the offsets of every `kThreads`th row or column.
   template <int kThreads, int kCount>
   CKREG_DEVICE void copy_rows(const float* from, const uint32_t (&offsets)[kCount]) {
-    const int own = threadIdx.x % kThreads;
-    copy<kThreads>(rows + (own & ~14) + (own & 6) * 2 + (own & 8) / 4, from, offsets);
+    copy<kThreads>(rows + place(threadIdx.x % kThreads), from, offsets);
   }
   template <int kThreads, int kCount>
   CKREG_DEVICE void copy_columns(const float* from, const uint32_t (&offsets)[kCount]) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ckreg/cuda/quantized_weights.cuh"
-#include "ckreg/cuda/tma_mainloop.cuh"
+#include "ckreg/cuda/tma_fp8_mainloop.cuh"
 
 namespace ckreg::cuda {
 
@@ -17,11 +17,6 @@ struct ScaledMainloop {
   // would be in such a tile at every launch.
   CKREG_DEVICE void multiply(Sums& sums, int rows, int steps, int first_box,
                              const typename Shape::ColumnScales& b_scales, bool settled) {
-    const auto in_units = [&]<int kUnit>(auto visit) CKREG_INLINED {
-      visit_constant<0, Shape::kTileM / kUnit>((rows - 1) / kUnit, [&](auto units) CKREG_INLINED {
-        visit(std::integral_constant<int, (units + 1) * kUnit>());
-      });
-    };
     if constexpr (Shape::kQuantized) {
       if constexpr (Shape::kTileM <= kBoxRows) {
         if (settled && rows <= kFewRows && b_scales.layout.is_packed()) {
@@ -29,17 +24,15 @@ struct ScaledMainloop {
           return;
         }
       }
-      in_units.template operator()<kWidthGranule>([&](auto width) CKREG_INLINED {
-        visit_format<T>(b_scales.layout, [&]<class Block>(Block) CKREG_INLINED {
-          multiply_quantized<width, Block>(sums, steps, first_box, b_scales);
-        });
-      });
-    } else if (b_scales.in_sixteens) {
-      in_units.template operator()<kLeastWidth>(
-          [&](auto width) CKREG_INLINED { multiply_fp8<width, true>(sums, steps, first_box); });
+      visit_constant<0, Shape::kTileM / kWidthGranule>(
+          (rows - 1) / kWidthGranule, [&](auto units) CKREG_INLINED {
+            visit_format<T>(b_scales.layout, [&]<class Block>(Block) CKREG_INLINED {
+              multiply_quantized<(units + 1) * kWidthGranule, Block>(sums, steps, first_box,
+                                                                     b_scales);
+            });
+          });
     } else {
-      in_units.template operator()<Shape::kTileM / 2>(
-          [&](auto width) CKREG_INLINED { multiply_fp8<width, false>(sums, steps, first_box); });
+      Fp8Mainloop<Shape>{ring, first_box}.multiply(sums, rows, steps, b_scales.in_boxes);
     }
   }
 
@@ -105,78 +98,6 @@ struct ScaledMainloop {
     const ScaleLayout& layout = b_scales.layout;
     const bool whole_steps = layout.format == Op::int4 && 1 << layout.k_shift == kScaleStep;
     whole_steps ? in_format(Int4Step<T>()) : visit_format<T>(layout, in_format);
-  }
-
-  // The fp8 instruction keeps only about 13 bits of its sums, and the scales change with each step.
-  // So a step's products are scaled and added in float32, while the other consumer multiplies.
-  // With `kOneScale` a thread's two columns of a box share theirs.
-  template <int kWidth, bool kOneScale>
-  CKREG_DEVICE void multiply_fp8(Sums& sums, int steps, int first_box) {
-    const int column =
-        remembered(first_box * kBoxRows + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4);
-    const int row = remembered(threadIdx.x % 4 * 4);
-    float products[1][kWidth / 2];
-    // As many of the rows' scales as there are registers for are read while the products are made.
-    constexpr int kEarly = lesser(
-        kWidth / 4, (Shape::kConsumerRegisters - 16 - (Shape::kBlocks + 1) * kWidth / 2) / 4 * 4);
-    // Left alone the consumers fall into step, and the tensor cores idle while both of them add.
-    const int consumer = first_box / Shape::kBlocks;
-    const auto await_turn = [&] {
-      asm volatile("bar.sync %0, 256;" ::"r"(4 + consumer) : "memory");
-    };
-    const auto pass_turn = [&] {
-      asm volatile("bar.arrive %0, 256;" ::"r"(5 - consumer) : "memory");
-    };
-    if (consumer == 1) pass_turn();
-#pragma unroll 1
-    do {
-      const uint32_t a = shared_address(ring.stages[ring.at.index].a);
-      const typename Shape::Scales& own = ring.scales[ring.at.index];
-      ring.full[ring.at.index].wait(ring.at.phase);
-#pragma unroll
-      for (int block = 0; block < Shape::kBlocks; ++block) {
-        const uint32_t b = shared_address(ring.stages[ring.at.index].b[first_box + block]);
-        pin(products);
-        await_turn();
-        wgmma_begin();
-        Wgmma<kWidth>::template multiply_fp8<false>(products[0], describe<false>(a, 0),
-                                                    describe<false>(b, 0));
-#pragma unroll
-        for (int slice = 1; slice < 4; ++slice)
-          Wgmma<kWidth>::template multiply_fp8<true>(products[0], describe<false>(a, slice),
-                                                     describe<false>(b, slice));
-        wgmma_commit();
-        pass_turn();
-        const float first = own.columns[column + block * kBoxRows];
-        const float second = kOneScale ? first : own.columns[column + block * kBoxRows + 8];
-        float factors[kWidth / 4];
-        const auto read_factors = [&](int begin, int end) {
-#pragma unroll
-          for (int i = begin; i < end; i += 4) {
-            const float4 four = *reinterpret_cast<const float4*>(own.rows + row + 4 * i);
-            const float each[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-            for (int j = 0; j < 4; ++j) factors[i + j] = kOneScale ? each[j] * first : each[j];
-          }
-        };
-        read_factors(0, kEarly);
-#pragma unroll
-        for (int i = 0; i < kEarly; ++i) asm volatile("" : "+f"(factors[i]));
-        wgmma_wait<0>();
-        pin(products);
-        read_factors(kEarly, kWidth / 4);
-#pragma unroll
-        for (int i = 0; i < kWidth / 2; ++i) {
-          const float factor = factors[i / 4 * 2 + i % 2];
-          sums[block][i] +=
-              (kOneScale ? factor : factor * (i & 2 ? second : first)) * products[0][i];
-        }
-        pin(sums);
-      }
-      __syncwarp();
-      ring.release(ring.at.index), ring.at.next();
-    } while (--steps);
-    if (consumer == 0) await_turn();
   }
 };
 
