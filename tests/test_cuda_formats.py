@@ -175,6 +175,15 @@ def test_a_row_has_the_same_bits_in_a_tall_tile_and_in_a_short_one(torch):
 
 
 @gpu
+def test_a_consumer_with_no_columns_keeps_in_turn_with_the_other():
+    """H is a tile and a half, and each multiprocessor has several tall tiles."""
+    sizes = {"hidden": 384, "intermediate": 128, "experts": 8, "top_k": 4, "tokens": 8192}
+    assert_right_on_tma(
+        ExpertLayerProblem(dtype="bfloat16", format="fp8", activations="fp8", **sizes)
+    )
+
+
+@gpu
 def test_half_a_step_of_tokens_that_start_a_mapping():
     """Nothing is mapped before a new process's first tensor."""
     run_alone("""

@@ -83,6 +83,7 @@ static __global__ void __launch_bounds__(kTmaThreads, 1)
     const auto pass_turn = [&] {
       if (Shape::kPingpong && lane == 0) memory.turn[consumer ^ 1].arrive();
     };
+    if constexpr (Shape::kFp8) Fp8Mainloop<Shape>{ring, first_box}.begin_turns();
     for_each_work([&](const Work& work, const Product& product) CKREG_INLINED {
       if (Shape::kPingpong && at.index % 2 != consumer) {
         ring.at.skip(work.steps);
@@ -108,6 +109,7 @@ static __global__ void __launch_bounds__(kTmaThreads, 1)
       }
       arrive(memory.stored[at.index]);
     });
+    if constexpr (Shape::kFp8) Fp8Mainloop<Shape>{ring, first_box}.end_turns();
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Shape::kProducerRegisters));
     if (warp == 0) {

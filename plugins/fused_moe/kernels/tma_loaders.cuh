@@ -23,8 +23,7 @@ CKREG_DEVICE void load_weights(Mainloop<Shape>& ring, const Product& product, co
   const int packed = Shape::kQuantized && product.blocks.is_packed();
   // L2 fetches several steps of 4-bit weights at once, and must keep them until their slow turns.
   const uint64_t policy = cache_policy(work.alone && !packed);
-  uint32_t scale_columns[Shape::kTileN / 32];
-  if constexpr (Shape::kFp8) b_scales.of_lane(scale_columns);
+  std::conditional_t<Shape::kFp8, ColumnScaleCopier<Shape::kTileN>, NoCopier> copier(b_scales);
   int until_signal = work.steps - kLead;
   if (until_signal <= 0) nearly_done();
 #pragma unroll 1
@@ -43,7 +42,7 @@ CKREG_DEVICE void load_weights(Mainloop<Shape>& ring, const Product& product, co
       }
     }
     if constexpr (Shape::kFp8) {
-      ring.scales[ring.at.index].template copy_columns<32>(b_scales.floats_at(k), scale_columns);
+      copier.copy_step(ring.scales[ring.at.index]);
       full.arrive_after_copies();
     }
     if (--until_signal == 0) nearly_done();
@@ -88,9 +87,14 @@ CKREG_DEVICE void load_rows(Mainloop<Shape>& ring, const LayerParameter& layer, 
   for (int i = 0; i < Shape::kFp8 * ((Shape::kTileM + 63) / 64); ++i)
     scale_rows[i] = row_at(threadIdx.x % 64 + 64 * i);
   const auto copy_scales = [&](int k) {
-    if constexpr (Shape::kFp8)
-      ring.scales[ring.at.index].template copy_rows<64>(
-          product.rounded.scales + k / kScaleStep * product.rounded.rows, scale_rows);
+    if constexpr (Shape::kFp8) {
+      float* const to =
+          ring.scales[ring.at.index].rows[ring.at.phase] + Shape::Scales::place(threadIdx.x % 64);
+      const float* const from = product.rounded.scales + k / kScaleStep * product.rounded.rows;
+#pragma unroll
+      for (int i = 0; i < (Shape::kTileM + 63) / 64; ++i)
+        copy_scale(to + 64 * i, from + scale_rows[i]);
+    }
   };
 
   // Every tile of the first product was claimed before this one, by a block that is running.

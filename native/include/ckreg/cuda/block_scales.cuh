@@ -35,6 +35,9 @@ struct ScaleLayout {
   }
 
   CKREG_INLINE bool is_packed() const { return Format{format}.is_packed(); }
+  CKREG_DEVICE const float* floats_at(int depth) const {
+    return reinterpret_cast<const float*>(scales) + uint32_t(depth) / kScaleStep * k;
+  }
 };
 
 // For the `kLines` lines of a tile's boxes. It lives in shared memory.
@@ -65,14 +68,6 @@ struct BlockScales {
     __syncwarp();
   }
 
-  CKREG_DEVICE void of_lane(uint32_t (&offsets)[kLines / 32]) const {
-#pragma unroll
-    for (int i = 0; i < kLines / 32; ++i) offsets[i] = first[32 * i + threadIdx.x % 32];
-  }
-  CKREG_DEVICE const float* floats_at(int k) const {
-    return reinterpret_cast<const float*>(layout.scales) + uint32_t(k) / kScaleStep * layout.k;
-  }
-
   // A step cannot wait for the memory, so L2 is asked while the tile before is still multiplied.
   CKREG_DEVICE void prefetch() const {
     constexpr int kFetched = 64;  // bytes at a time
@@ -92,35 +87,5 @@ struct BlockScales {
 
 template <>
 struct BlockScales<0> {};
-
-// A step's float32 scales, when both operands are fp8.
-template <int kRows, int kColumns>
-struct alignas(16) StepScales {
-  float rows[round_up(kRows, 64)], columns[kColumns];
-
-  // Each sixteen rows are in the order that puts a thread's four side by side.
-  static CKREG_DEVICE int place(int row) { return (row & ~14) + (row & 6) * 2 + (row & 8) / 4; }
-
-  // `kThreads` call these, each with the offsets of every `kThreads`th row or column.
-  template <int kThreads, int kCount>
-  CKREG_DEVICE void copy_rows(const float* from, const uint32_t (&offsets)[kCount]) {
-    copy<kThreads>(rows + place(threadIdx.x % kThreads), from, offsets);
-  }
-  template <int kThreads, int kCount>
-  CKREG_DEVICE void copy_columns(const float* from, const uint32_t (&offsets)[kCount]) {
-    copy<kThreads>(columns + threadIdx.x % kThreads, from, offsets);
-  }
-
- private:
-  template <int kThreads, int kCount>
-  static CKREG_DEVICE void copy(float* own, const float* from, const uint32_t (&offsets)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      copy_if<4>(true, shared_address(own + kThreads * i), uint64_t(from + offsets[i]));
-  }
-};
-
-template <>
-struct StepScales<0, 0> {};
 
 }  // namespace ckreg::cuda

@@ -24,7 +24,8 @@ struct TmaMemory {
   PersistentScheduler<Shape::kCluster> persistent;
   Dimensions dimensions;
   uint32_t acquired;  // a group whose maps the block may use
-  static constexpr int kWords = Shape::kTileM < 256 ? ProblemParameter::kWords : 0;  // if they fit
+  static constexpr bool kHasRoom = (Shape::kFp8 ? Shape::kTileN : Shape::kTileM) < 256;
+  static constexpr int kWords = kHasRoom ? ProblemParameter::kWords : 0;
   int64_t words[greater(kWords, 1)];
 };
 
@@ -94,6 +95,7 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
     const int consumer = warp / 4 - 1, first_box = Shape::kPingpong ? 0 : consumer * Shape::kBlocks;
     TmaEpilogue<Shape> epilogue{memory.staging[consumer], consumer, warp % 4, first_box};
     uint32_t turn_phase = consumer ^ 1;  // the first consumer starts
+    if constexpr (Shape::kFp8) Fp8Mainloop<Shape>{mainloop, first_box}.begin_turns();
     for (;; at.next()) {
       memory.placed[at.index].wait(at.phase);
       const WorkTile<Shape>& work = memory.work_tiles[at.index];
@@ -132,6 +134,7 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
       __syncwarp();
       if (lane == 0) memory.done[at.index].arrive();
     }
+    if constexpr (Shape::kFp8) Fp8Mainloop<Shape>{mainloop, first_box}.end_turns();
     wait_for_stores<0>();
   } else {
     if constexpr (Params::blocks == 1)

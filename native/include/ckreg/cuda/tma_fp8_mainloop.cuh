@@ -20,7 +20,6 @@ struct Fp8Mainloop {
   CKREG_DEVICE void multiply(Sums& sums, int rows, int steps, bool in_boxes) {
     constexpr bool kSquare = Shape::kTileM == kSide && Shape::kBlocks == 2;
     constexpr int kTallest = kSquare ? 96 : Shape::kTileM, kHalf = Shape::kTileM / 2;
-    if (consumer() == 1) pass_turn();
     if (!in_boxes) {
       visit_constant<0, 2>((rows - 1) / kHalf, [&](auto halves) CKREG_INLINED {
         multiply_rows<(halves + 1) * kHalf, false>(sums, steps);
@@ -33,6 +32,14 @@ struct Fp8Mainloop {
     } else if constexpr (kSquare) {
       multiply_transposed(sums, steps);
     }
+  }
+
+  // Around all of a consumer's tiles. The turns run on from tile to tile, so that a consumer with
+  // little to do cannot pass two of them before the other has taken one.
+  CKREG_DEVICE void begin_turns() const {
+    if (consumer() == 1) pass_turn();
+  }
+  CKREG_DEVICE void end_turns() const {
     if (consumer() == 0) await_turn();
   }
 
@@ -67,11 +74,12 @@ struct Fp8Mainloop {
   }
 
   // As in the other mainloops, B's columns take the fixed side. A thread then needs the scales of a
-  // quarter of the rows. With `kOneScale` its two columns of a box share theirs.
+  // quarter of the rows. With `kOneScale` a box's columns share theirs.
   template <int kWidth, bool kOneScale>
   CKREG_DEVICE void multiply_rows(Sums& sums, int steps) {
     const int column =
-        remembered(first_box * kBoxRows + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4);
+        first_box * kBoxRows +
+        (kOneScale ? 0 : remembered(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4));
     const int row = remembered(threadIdx.x % 4 * 4);
     float products[1][kWidth / 2];
     // As many of them as there are registers for are read once for the step.
@@ -85,7 +93,8 @@ struct Fp8Mainloop {
       const auto read_factors = [&](int begin, int end) {
 #pragma unroll
         for (int i = begin; i < end; i += 4) {
-          const float4 four = *reinterpret_cast<const float4*>(own.rows + row + 4 * i);
+          const float4 four =
+              *reinterpret_cast<const float4*>(own.rows[ring.at.phase] + row + 4 * i);
           factors[i] = four.x, factors[i + 1] = four.y;
           factors[i + 2] = four.z, factors[i + 3] = four.w;
         }
@@ -136,8 +145,9 @@ struct Fp8Mainloop {
         float factors[2][2];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          factors[i / 2][i % 2] = own.rows[box * kBoxRows + row + Shape::Scales::place(i % 2 * 8)] *
-                                  own.columns[(first_box + i / 2) * kBoxRows];
+          factors[i / 2][i % 2] =
+              own.rows[ring.at.phase][box * kBoxRows + row + Shape::Scales::place(i % 2 * 8)] *
+              own.columns[(first_box + i / 2) * kBoxRows];
         pin(factors);
         wgmma_wait<0>();
         pin(products);

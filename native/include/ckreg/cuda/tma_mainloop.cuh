@@ -50,8 +50,10 @@ struct Mainloop {
       if (Shape::kFlat && kSide == kA)
         corners[i].at[3] = corners[i].at[4] = 0;  // constants are free
     }
-    uint32_t a_scales[Shape::kTileM / 32], b_scales[Shape::kTileN / 32];
-    if constexpr (kCopiesScales) work.a_scales.of_lane(a_scales), work.b_scales.of_lane(b_scales);
+    std::conditional_t<kCopiesScales, RowScaleCopier<Shape::kTileM>, NoCopier> a_scales(
+        work.a_scales, int(work.tile.m), work.tile.rows, work.steps);
+    std::conditional_t<kCopiesScales, ColumnScaleCopier<Shape::kTileN>, NoCopier> b_scales(
+        work.b_scales);
     constexpr int kLead = 8;  // steps
     int until_signal = work.steps - kLead;
     if (until_signal <= 0) nearly_done();
@@ -87,8 +89,7 @@ struct Mainloop {
         }
       }
       if constexpr (kCopiesScales) {
-        scales[at.index].template copy_rows<32>(work.a_scales.floats_at(k), a_scales);
-        scales[at.index].template copy_columns<32>(work.b_scales.floats_at(k), b_scales);
+        a_scales.copy_step(scales, at), b_scales.copy_step(scales[at.index]);
         full[at.index].arrive_after_copies();
       }
       if (--until_signal == 0) nearly_done();

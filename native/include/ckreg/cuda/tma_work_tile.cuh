@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ckreg/cuda/barrier.cuh"
-#include "ckreg/cuda/block_scales.cuh"
 #include "ckreg/cuda/folded_epilogue.cuh"
+#include "ckreg/cuda/step_scales.cuh"
 #include "ckreg/cuda/tma_maps.h"
 #include "ckreg/cuda/wgmma.cuh"
 #include "ckreg/validate.h"
