@@ -82,8 +82,12 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     in_turns, lines = params.consumers == "alternate", 2 if params.b_type == "quantized" else 1
     stored = gemm.b_format.name if gemm.b_format else params.b_type
     multiply, converting = c.multiply, c.widen_box if stored == "int8" else 0
+    starting, transposing = c.start_per_row * tiling.m + c.start_cluster * (tiling.cluster - 1), 0
     if gemm.a_format:
         multiply, converting = c.multiply_fp8, c.promote_box
+        if (tiling.m, tiling.n) == (128, 256) and not gemm.gate:  # see tma_fp8_mainloop.cuh
+            multiply, transposing = c.multiply_fp8_square, c.transposing
+            starting += c.start_fp8_square
     elif params.b_type == "quantized":
         multiply, converting = c.multiply_decoded, getattr(c, f"decode_{stored}")
     box = min(tiling.m, _tma.BOX)
@@ -102,14 +106,13 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
         element = c.hot_element + activated * c.activated_element
-    multiplying, storing = tiles.steps * step, c.tile + element * tiles.height * tiles.columns
+    multiplying, storing = tiles.steps * step + transposing, c.tile + element * tiles.height * tiles.columns
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
         storing = storing * c.in_turns_store + c.in_turns_tile
         each, alone = _overlapped(c.smoothness, multiplying, storing), multiplying + 2 * storing
         each = each * (c.in_turns_ragged if gemm.ragged else 1)
     else:
         each, alone = multiplying + storing / tiling.blocks, multiplying * tiling.blocks + storing
-    starting = c.start_per_row * tiling.m + c.start_cluster * (tiling.cluster - 1)
     starting = float(starting / c.cycles_per_second)
     return _seconds(gemm, tiles, each, alone, ways) + starting + lone_seconds(gemm)
 

@@ -3,7 +3,6 @@
 Each product is waves of tiles, which share the memory's speed. constants.json explains `c`.
 """
 
-import math
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -72,17 +71,20 @@ class _Product:
         self.tiles = self._steps = self._elements = 0.0
         for share in _SHARES:
             rows = 1 + (choices / busy - 1) * share if choices > busy else 1
-            down = math.ceil(rows / params.tile_m)
-            height = math.ceil(rows / down / 16) * 16
+            # The rows are not known, so these are what rounding up gives on average.
+            down = _overlapped(4, 1, rows / params.tile_m + 0.5 * min(rows / params.tile_m, 1))
+            height = max(rows / down + 8, 16)
             count = busy / len(_SHARES) * down * across
             self.tiles += count
             self._elements += count * height * columns
+            loading = (128 * wide * height + self._line * columns) / c.l2_bytes_per_cycle
+            multiplying = multiply * wide * (height + c.narrow_rows) * params.tile_n / 32
             self._steps += count * _overlapped(
                 c.step_smoothness,
-                multiply * wide * (height + c.narrow_rows) * params.tile_n / 32,
-                (128 * wide * height + self._line * columns) / c.l2_bytes_per_cycle,
+                multiplying + c.throttling * loading,
+                loading,
                 c.gather_row * wide * height,
-                c.load_latency / (params.stages - 1),
+                (c.l2_latency + c.miss_latency / down) / (params.stages - 1),
                 decode,
             )
 
@@ -91,13 +93,14 @@ class _Product:
         multiplying = steps * self._steps / self.tiles
         element = c.partial_element if splits > 1 else c.element
         storing = c.tile + element * self._elements / self.tiles
-        each = multiplying + storing
+        # While both consumers store, the ring fills and the loads stop.
+        each, stalled = multiplying + storing, c.stall
         if self._params.consumers == "alternate":
-            each = _overlapped(c.smoothness, multiplying, storing) + c.in_turns_tile
+            each, stalled = _overlapped(c.smoothness, multiplying, storing) + c.in_turns_tile, 0
         # A tile's share of the weights, were it to have the memory to itself.
         reading = steps * self._weights / self.tiles / c.memory_bytes_per_cycle
         waves, rest = divmod(self.tiles * splits, self._multiprocessors)
-        whole = _overlapped(c.smoothness, each, reading * self._multiprocessors)
+        whole = _overlapped(c.smoothness, each, reading * self._multiprocessors) + stalled
         last = _overlapped(c.smoothness, multiplying + storing, reading * rest)
         # After many waves the blocks are out of step, and the last is filled as well as any.
         ragged = 1 / (1 + waves / c.waves_in_step)
