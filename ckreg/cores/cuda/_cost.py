@@ -106,7 +106,10 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
         element = c.hot_element + activated * c.activated_element
-    multiplying, storing = tiles.steps * step + transposing, c.tile + element * tiles.height * tiles.columns
+    multiplying, storing = (
+        tiles.steps * step + transposing,
+        c.tile + element * tiles.height * tiles.columns,
+    )
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
         storing = storing * c.in_turns_store + c.in_turns_tile
         each, alone = _overlapped(c.smoothness, multiplying, storing), multiplying + 2 * storing
