@@ -112,6 +112,7 @@ SAVED = {
     "clean": CLEAN,
     "excel": "\ufeffM;N;K;K Batch\r\n[5,9];8;12;\r\n;;;\r\n3;16;1000;2\r\n;;;\r\n",
     "unicode_text": "m\tn\tk\tk_batch\n[5, 9]\t8\t12\n3\t16\t1000\t2".encode("utf-16"),
+    "titled": "sep=;\nSizes, as of May\n;;;\nm;n;k;k_batch\n[5,9];8;12\n3;16;1000;2\n",
     "typed": '\n m , n , k , k-batch,\r"[5,9]", 8, 12\r  \r3, 16.0, 1E+03, "2",\r',
 }
 
@@ -155,7 +156,8 @@ def test_a_bad_row_is_named_before_anything_is_timed(cli, write, store, command,
     [
         ("", "the file is empty"),
         ("m,n,k\n", "no row below the header"),
-        ("Our sizes\nm,n,k\n1,2,3", "line 1: 'Our sizes' names no field"),
+        ("4,5,6\nm,n,k\n1,2,3", "line 1: '4, 5, 6' names no field"),
+        ("Sizes\n\nm,n,k\n1,2,x", "line 4: k: "),
         ("m,n,k,M\n1,2,3,4", "the column m is repeated"),
         ("m,n,k,layuot\n1,2,3,RCR", "did you mean 'layout'"),
         ("m,n,k,top_k\n1,2,3,4", "line 2: top_k: unknown field"),

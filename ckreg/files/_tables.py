@@ -13,6 +13,7 @@ from ckreg.files._schemas import not_one_of
 from ckreg.files._settings import Setting, path_of, read_setting
 
 _MOST_COLUMNS = 256
+_MOST_TITLES = 10
 # A spreadsheet may split a cell again at a semicolon or a tab.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[^\S\t\r\n]*+\"*+[-=+@])")
 _NUMBER_OR_DATE = re.compile(
@@ -38,7 +39,7 @@ def read_table(source: str, data: bytes, fields: Collection[str]) -> Table:
     try:
         if len(data) > MOST_BYTES:
             raise Mistake(None, f"larger than the limit of {MOST_BYTES // 2**20} MiB")
-        if not (records := _records(decoded(data))):
+        if not (records := _records(_without_titles(decoded(data), fields))):
             raise Mistake(None, "the file is empty; expected a header such as m,n,k")
         header, labels = _header(*records[0], fields)
         if len(records) == 1:
@@ -47,6 +48,17 @@ def read_table(source: str, data: bytes, fields: Collection[str]) -> Table:
     except Mistake as mistake:
         raise FileError(mistake.within(source)) from None
     return Table([name for name in header if name], labels, rows)
+
+
+def _without_titles(text: str, fields: Collection[str]) -> str:
+    """Blanks the lines above the header, unless one has numbers and so may be a problem."""
+    *lines, _ = parts = re.split(r"\r\n?|\n", text + "\n", maxsplit=_MOST_TITLES + 1)
+    rows = [[cell.strip('" ') for cell in re.split("[,;\t]", line)] for line in lines]
+    named = [sum(path_of(cell)[0] in fields for cell in row) for row in rows]
+    header = named.index(max(named))
+    if any(re.fullmatch(r"\[?\d+\]?", cell) for row in rows[:header] for cell in row):
+        return text
+    return "\n".join([""] * header + parts[header:]) if header else text
 
 
 def _records(text: str) -> list[tuple[int, list[str]]]:
