@@ -1,6 +1,7 @@
 // The direct core's kernel: tables for each shape of tile, and the walk over the tiles.
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "ckreg/cpu/team.h"
 #include "ckreg/validate.h"
@@ -20,6 +21,17 @@ constexpr double kCyclesPerSplitByte = 8;  // of sums: the work that hides the c
 constexpr int64_t kBufferPitch = kBufferBytes + 4096 - 13 * kCacheLine;
 static_assert(5 * kBufferPitch <= kMaxBlockBytes);
 
+// A small problem is likely to be in the caches. From its last cache an AMD processor streams a
+// tenth faster with no requests, and from memory up to twice as fast with them.
+bool pays_to_prefetch([[maybe_unused]] const Nest& nest) {
+#ifdef __x86_64__
+  constexpr double kCachedBytes = 8 << 20;
+  if (__builtin_cpu_is("amd"))
+    return std::reduce(nest.bytes.begin(), nest.bytes.end()) > kCachedBytes;
+#endif
+  return true;
+}
+
 // A loop over tiles.
 struct TileLoop {
   int64_t trips;
@@ -33,7 +45,8 @@ class DirectKernel final : public Kernel {
       : problem_(problem),
         routines_(routines),
         nest_(problem, routines.own),
-        tiling_(choose_tiling(nest_, routines)) {
+        tiling_(choose_tiling(nest_, routines)),
+        prefetches_(pays_to_prefetch(nest_)) {
     std::vector<Extents> tiles{tiling_.tile};
     for (bool summed : {true, false}) {
       for (size_t i = 0; i < nest_.modes.size(); ++i) {
@@ -185,7 +198,7 @@ class DirectKernel final : public Kernel {
         offset += index_[i] * stride;
       }
       return {reinterpret_cast<char*>(addresses_[tensor]) + k_.nest_.origins[tensor] + offset,
-              ahead};
+              k_.prefetches_ ? ahead : 0};
     }
 
     void move(int tensor, char* to) const {
@@ -221,6 +234,7 @@ class DirectKernel final : public Kernel {
   const Routines& routines_;
   const Nest nest_;
   Tiling tiling_;
+  const bool prefetches_;
   std::vector<TileLoop> loops_;  // the innermost first
   std::vector<Shape> shapes_;    // by the bits of the loops that are at a shorter tile
   int shape_bits_[2] = {};       // those that bear on each operand's buffer

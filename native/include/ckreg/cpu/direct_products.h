@@ -118,8 +118,6 @@ void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool ad
         const auto write = [&](auto last) __attribute__((always_inline)) {
           each_row([&](char* to, const Vec<T>* vectors) __attribute__((always_inline)) {
             CKREG_UNROLL
-            for (int v = 0; v < kVectors; v += kLineVectors) prefetch(to + v * kSize, sums.ahead);
-            CKREG_UNROLL
             for (int v = 0; v < kVectors - 1; ++v) store(to + v * kSize, vectors[v]);
             last(to + (kVectors - 1) * kSize, vectors[kVectors - 1]);
           });
@@ -128,7 +126,12 @@ void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool ad
           write([&](char* to, Vec<T> v) { edge.write(to, v); });
         else
           write([](char* to, Vec<T> v) { store(to, v); });
-        if (sums.ahead && lane + kVectors * kSize == patch.end * kSize)
+        if (!sums.ahead) continue;
+        each_row([&](const char* to, const Vec<T>*) __attribute__((always_inline)) {
+          CKREG_UNROLL
+          for (int v = 0; v < kVectors; v += kLineVectors) prefetch(to + v * kSize, sums.ahead);
+        });
+        if (lane + kVectors * kSize == patch.end * kSize)
           each_row([&](const char* to, const Vec<T>*) { prefetch(to, sums.ahead + last_byte); });
       }
     }
