@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import struct
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from ckreg.contracts._elementwise import Step, without_unread
 from ckreg.cores._codes import DTYPES, GATES, OPS, code_of
 from ckreg.formats._format import Format
 from ckreg.memory._driver import ordinal
+from ckreg.memory._dtypes import ITEMSIZE
 from ckreg.memory._tensor import Tensor
 
 ABI_VERSION = 1
@@ -132,6 +134,13 @@ class Gemm:
     @_kept
     def addresses(self) -> Integers:
         return np.array([tensor.address for tensor in self.tensors], np.int64)[self.slots]
+
+    def element_bytes(self, place: int) -> float:
+        """Of the tensor there. A quantized operand's include its share of the scales and zeros."""
+        if not (format := {0: self.a_format, self.b: self.b_format}.get(place)):
+            return ITEMSIZE[self.dtypes[place]]
+        of_a_block = ITEMSIZE[self.dtypes[place + 1]] + format.has_zeros
+        return 1 / format.per_byte + of_a_block / math.prod(format.block)
 
     def tensor(self, group: int, place: int) -> Tensor:
         slot: int = self.slots[group, place]

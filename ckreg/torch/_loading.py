@@ -20,6 +20,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import ckreg
 from ckreg._errors import ArgumentError
+from ckreg.formats._format import shape_of_scales, shape_of_values
 from ckreg.torch import _experts, _foreign, _linear, _saving, _weights
 
 
@@ -118,13 +119,10 @@ class Quantizer(HfQuantizer):
 
 
 def _blank(shape: tuple[int, ...], group: dict[str, Any]) -> ckreg.Quantized:
-    (*lead, n, k), format = shape, group["format"]
-    rows, depth = group["block"] or (1, max(k, 1))
+    format = group["format"]
     dtype = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}.get(format, torch.uint8)
-    values = torch.empty(
-        *lead, n, k // 2 if dtype == torch.uint8 else k, dtype=dtype, device="meta"
-    )
-    blocks = *lead, -(-n // rows), -(-k // depth)
+    values = torch.empty(shape_of_values(format, shape), dtype=dtype, device="meta")
+    blocks = shape_of_scales(shape, group["block"] or (1, max(shape[-1], 1)))
     scales = values.new_empty(blocks, dtype=getattr(torch, group["scales"]))
     zeros = values.new_empty(blocks) if group["zeros"] else None
     return ckreg.Quantized(format, values, scales, zeros)

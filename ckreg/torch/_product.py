@@ -10,6 +10,7 @@ from torch import Tensor
 
 import ckreg
 from ckreg._errors import ArgumentError
+from ckreg.formats._format import FORMATS
 from ckreg.torch import _fixed_nk, _steps
 from ckreg.torch._batching import samples
 from ckreg.torch._fake import same_size
@@ -69,7 +70,7 @@ def _by_tiles(
     A tile has every expert, and so the offsets are not read on the host."""
     q, (*rows, k) = weight.quantized(), weight.shape
     width = 128 * max(1, _TILE // max(1, 128 * math.prod(rows)))
-    packing = 2 if weight.format in ("int4", "mxfp4") else 1
+    packing = FORMATS[weight.format].per_byte
     result = grad.new_empty(grad.shape[0], k, dtype=out_dtype)
     for start in range(0, k, width):
         stop, depth = start + width, q.block[1]

@@ -141,8 +141,8 @@ def _convert(
     format, weights = rounding[0], []
     if format is not None:
         weights = [(m, name) for m in experts for name in _experts.projections(m)]
-        halved = format in ("int4", "mxfp4")
-        weights += [(m, "weight") for m in layers.values() if not (halved and m.in_features % 2)]
+        per_byte = rules_of(format).per_byte
+        weights += [(m, "weight") for m in layers.values() if m.in_features % per_byte == 0]
         weights = [(m, name) for m, name in weights if name not in _weights.formats(m)]
         for module, name in weights:
             _check_convertible(module, name, format)
@@ -189,7 +189,7 @@ def _check_convertible(module: Module, name: str, format: str) -> None:
             f"is {weight.dtype} on {weight.device}; "
             "expected loaded floating-point weights of 16 bits or more"
         )
-    elif format in ("int4", "mxfp4") and k % 2:
+    elif k % rules_of(format).per_byte:
         fault = f"has {k} inputs; {format} packs them in pairs, so expected an even number"
     else:
         return

@@ -11,6 +11,7 @@ import ckreg
 from ckreg._errors import ArgumentError
 from ckreg._forks import import_late
 from ckreg.dispatch._signature import Settled
+from ckreg.formats._format import FORMATS
 from ckreg.torch import _classes
 
 
@@ -34,7 +35,7 @@ class Weight(NamedTuple):
         *lead, n, k = self.values.shape
         if self.turned:
             return *lead, k, n
-        return *lead, n, 2 * k if self.format in ("int4", "mxfp4") else k
+        return *lead, n, k * FORMATS[self.format].per_byte if self.format else k
 
     def quantized(self) -> ckreg.Quantized:
         assert self.scales is not None

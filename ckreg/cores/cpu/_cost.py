@@ -14,9 +14,7 @@ from ckreg._forks import import_late
 from ckreg.contracts._targets import Target
 from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import BATCH, Gemm, K, M, N, once_for_each
-from ckreg.formats._format import Format
 from ckreg.memory._cards import device_model
-from ckreg.memory._dtypes import ITEMSIZE
 
 _CONSTANTS = Constants(Path(__file__).with_name("constants.json"))
 _FLOAT_LANES = {"cpu-generic": 4, "cpu-avx2": 8, "cpu-avx512": 16, "cpu-avx512bf16": 16}
@@ -88,16 +86,11 @@ def _summarise(gemm: Gemm) -> _Typical:
     extents, strides = gemm.extents[largest].tolist(), gemm.strides[largest].tolist()
     modes = [gemm.modes(axis) for axis in range(4)]
 
-    def layout(place: int, outer: int, inner: int, format: Format | None = None) -> _Layout:
+    def layout(place: int, outer: int, inner: int) -> _Layout:
         runs = (_run(extents[modes[i]], strides[place][modes[i]]) for i in (outer, inner, BATCH))
-        size: float = ITEMSIZE[gemm.dtypes[place]]
-        if format:
-            block = ITEMSIZE[gemm.dtypes[place + 1]] + format.has_zeros
-            size = 1 / format.per_byte + block / math.prod(format.block)
-        return _Layout(next(runs), next(runs), next(runs), size)
+        return _Layout(next(runs), next(runs), next(runs), gemm.element_bytes(place))
 
-    a, b = layout(0, M, K, gemm.a_format), layout(gemm.b, N, K, gemm.b_format)
-    e = layout(-1, M, N)
+    a, b, e = layout(0, M, K), layout(gemm.b, N, K), layout(-1, M, N)
     all_bytes = float(batches @ (m * k * a.itemsize + n * k * b.itemsize + m * n * e.itemsize))
     lanes = np.array(_LANES)[:, None]
     widened = np.ceil(n / lanes) * lanes / n @ work / total

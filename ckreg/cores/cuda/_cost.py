@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import BATCH, Gemm, K, M, N, Work, once_for_each
 from ckreg.cores.cuda import _tma
-from ckreg.formats._format import Format
 from ckreg.memory._dtypes import HALVES, ITEMSIZE
 
 if TYPE_CHECKING:
@@ -106,10 +105,8 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
         element = c.hot_element + activated * c.activated_element
-    multiplying, storing = (
-        tiles.steps * step + transposing,
-        c.tile + element * tiles.height * tiles.columns,
-    )
+    multiplying = tiles.steps * step + transposing
+    storing = c.tile + element * tiles.height * tiles.columns
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
         storing = storing * c.in_turns_store + c.in_turns_tile
         each, alone = _overlapped(c.smoothness, multiplying, storing), multiplying + 2 * storing
@@ -265,17 +262,8 @@ def _expected_work(gemm: Gemm) -> Work:
 def _traffic(gemm: Gemm) -> tuple[float, float]:
     """The least bytes, and the elements of E."""
     batches, m, n, k = (size.astype(np.float64) for size in gemm.work)
-    a, b = _element_bytes(gemm, 0, gemm.a_format), _element_bytes(gemm, gemm.b, gemm.b_format)
-    e = ITEMSIZE[gemm.dtypes[-1]]
+    a, b, e = map(gemm.element_bytes, (0, gemm.b, -1))
     return float(batches @ (m * k * a + n * k * b + m * n * e)), float(batches @ (m * n))
-
-
-def _element_bytes(gemm: Gemm, tensor: int, format: Format | None) -> float:
-    """With its share of any scales and zeros."""
-    if not format:
-        return ITEMSIZE[gemm.dtypes[tensor]]
-    of_a_block = ITEMSIZE[gemm.dtypes[tensor + 1]] + format.has_zeros
-    return 1 / format.per_byte + of_a_block / math.prod(format.block)
 
 
 @once_for_each
