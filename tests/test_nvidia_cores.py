@@ -276,3 +276,17 @@ def test_dmma_expects_scattered_elements_to_take_longer():
         return params.estimate(gemm, ckreg.Target.named("sm_90a"))
 
     assert min(seconds("mkg,nkg->gmn"), seconds("gmk,gnk->mng")) > 1.5 * seconds("gmk,gnk->gmn")
+
+
+@gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_very_long_sum_does_not_shrink(torch, dtype):
+    """The tensor cores truncate, which costs one chain of this length a hundredth."""
+    a, b = torch.rand(2, 2048, 2048, device="cuda").div(64).to(getattr(torch, dtype))
+    expected = a.double() @ b.double().sum(1)
+    argument = ckreg.Contraction("ij,jk->i", a, b, out_dtype=dtype)
+
+    @for_each_instance(argument)
+    def _(instance):
+        e = ckreg.contract("ij,jk->i", a, b, instance=instance.id)
+        assert abs((e.double() / expected).mean().item() - 1) < 4e-3

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -45,6 +46,12 @@ class Layout {
     for (int i = 2; i < lesser(rank_, kMostRank); ++i)
       if (modes_[i].axis == modes_[place].axis) return modes_[place].extent % box == 0;
     return true;
+  }
+
+  // Whether each batch is a matrix of contiguous lines.
+  bool is_row_major() const {
+    const auto is_batch = [](const Mode& mode) { return mode.axis == kBatch || mode.extent == 1; };
+    return modes_[0].stride == 1 && std::all_of(modes_ + 2, modes_ + kMostRank, is_batch);
   }
 
   bool can_be_stored() const {
@@ -155,9 +162,12 @@ GroupMaps describe_group(const Problem& problem, int64_t index, int box_rows,
   const DType result = problem.dtype(problem.e());
   if (problem.header->k_batch > 1 ||
       (problem.format(kA) ? !is_half(result) : result != problem.dtype(0)) ||
-      !folds_into_columns(problem, group) || !e.can_be_stored() || width < 16 ||
-      !e.has_whole_boxes(1, box_rows))
+      !folds_into_columns(problem, group))
     return maps;
+  if (!e.can_be_stored() || width < 16 || !e.has_whole_boxes(1, box_rows)) {
+    if (e.is_row_major() && !columns.gated()) maps.facts.store_width = GroupMaps::kUnaligned;
+    return maps;
+  }
   e[0].box = maps.facts.store_width = width;
   e[1].box = box_rows;
   if (problem.flat) e.clip();

@@ -82,6 +82,11 @@ instances:
     run_on_hardware: true
   - family: xdl_grouped
     target: sm_90a
+    name: "skinny-32x64"
+    params: {core: skinny, stages: 4}
+    run_on_hardware: true
+  - family: xdl_grouped
+    target: sm_90a
     name: "dmma-128x128"
     params: {core: dmma, stages: 4}
     run_on_hardware: true

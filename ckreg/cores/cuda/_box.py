@@ -11,6 +11,7 @@ from ckreg.cores._capabilities import FLOATS, HALVES, Capabilities, Dtypes
 from ckreg.cores._codes import DTYPES
 from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import Gemm, K, M, N
+from ckreg.cores.cuda import _cost
 from ckreg.memory._cards import Card
 
 _CAPABILITIES = Capabilities(
@@ -34,7 +35,7 @@ class Box(Params, frozen=True, tag_field="core", tag="box"):
     """Moves each tensor in its own order, around a product that is small beside that."""
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if reason := _CAPABILITIES.refusal(gemm):
+        if reason := _CAPABILITIES.refusal(gemm) or _cost.chain_refusal(gemm):
             return reason
         extents = gemm.extents[0].tolist()
         if (modes := sum(extent > 1 for extent in extents)) > _MOST_MODES:

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ckreg.contracts._argument import MAX_K_BATCH
 from ckreg.cores._constants import Constants
 from ckreg.cores._gemm import BATCH, Gemm, K, M, N, Work, once_for_each
 from ckreg.cores.cuda import _tma
+from ckreg.memory._cards import Card
 from ckreg.memory._dtypes import HALVES, ITEMSIZE
 
 if TYPE_CHECKING:
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
 Cycles = NDArray[Any]  # for each group
 
 PANEL_BYTES = 24 * 2**20  # at most, for each panel; L2 then holds much of a pair
+# Of K, in one sum of the 16-bit tensor cores. They truncate, which shrinks a sum by about a
+# thousandth for each million terms.
+LONGEST_CHAIN = 2**18
 
 _STACK_HEIGHT = 16
 _LEAST_STEPS_IN_A_SPLIT = 8
@@ -56,10 +61,21 @@ class _Tiles:
         self.steps = np.ceil(k / (tiling.k * splits))
 
 
+def slow_float64(card: Card) -> int:
+    """How many times slower its float64 tensor cores were made."""
+    return 60 if card.slow_float64 else 1
+
+
 def splits(gemm: Gemm, tiling: Tiling) -> int:
-    """The caller's k_batch or, if that is 1, enough to give idle multiprocessors a share of K."""
+    """The caller's k_batch or, if that is 1, enough to give idle multiprocessors a share of K and
+    to keep each chain short."""
     if gemm.k_batch > 1:
         return gemm.k_batch
+    chains = -(-int(gemm.work.k.max()) // LONGEST_CHAIN) if gemm.multiplied_as in HALVES else 1
+    return min(max(_filling_splits(gemm, tiling), chains), MAX_K_BATCH)
+
+
+def _filling_splits(gemm: Gemm, tiling: Tiling) -> int:
     if gemm.ragged:  # near row counts share a launch, so they must get the same answer
         experts, rows, n, k = gemm.extents[0].tolist()
         rows = 1 << (rows - 1).bit_length()
@@ -72,6 +88,13 @@ def splits(gemm: Gemm, tiling: Tiling) -> int:
     ways = int(min(idle, steps // _LEAST_STEPS_IN_A_SPLIT))
     # The steps that are saved must pay for the second pass.
     return ways if ways > 1 and steps - steps / ways > 4 * _LEAST_STEPS_IN_A_SPLIT else 1
+
+
+def chain_refusal(gemm: Gemm) -> str | None:
+    """For a core that cannot split K."""
+    if gemm.multiplied_as in HALVES and (k := int(gemm.work.k.max())) > LONGEST_CHAIN:
+        return f"in 16 bits, K must be at most {LONGEST_CHAIN} to be summed whole, and it is {k}"
+    return None
 
 
 def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
@@ -105,6 +128,8 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
         element = c.hot_element + activated * c.activated_element
+    elif ways == 1 and _tma.stores_unaligned(_tma.boxed(gemm)):
+        element = c.unaligned_element
     multiplying = tiles.steps * step + transposing
     storing = c.tile + element * tiles.height * tiles.columns
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
@@ -152,7 +177,8 @@ def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
         return np.array([most, *range(most // tile * tile, 0, -tile)][:32])
 
     rows, columns = choices(m, tiling.m)[:, None], choices(n, width)
-    element = c.hot_element if _tma.stores_hot(gemm) else c.general_element
+    element = c.unaligned_element if _tma.stores_unaligned(gemm) else c.general_element
+    element = c.hot_element if _tma.stores_hot(gemm) else element
     multiplying = steps * tiling.m * tiling.n / 32
     storing = c.tile + element * tiling.m * tiling.n
     cycles: Any = 0

@@ -26,7 +26,6 @@ _CAPABILITIES = dataclasses.replace(general("float32", "float64"), a_steps=(), b
 _SIDE, _BAND, _SLICE, _MOST_DEPTH_RANK = 128, 8, 8, 8  # of DmmaShape
 _HEIGHT_WORD = 3  # of the family's words
 _BAND_CYCLES = 16  # of the tensor cores, for a band in each warp and one k
-_SLOW_FLOAT64 = 60  # times slower, on a card that was made so
 _LINE, _SECTOR = 128, 32  # bytes
 _LEAST_DEPTH = 64  # of a split
 _MOST_KINDS = 8
@@ -90,7 +89,7 @@ class Model:
         c = self._c = _CONSTANTS.on(gemm.device)
         self._gemm, self._multiprocessors = gemm, card.multiprocessors
         self._size = size = DTYPES[gemm.dtypes[0]].size
-        self._band = _BAND_CYCLES * c.multiply * (_SLOW_FLOAT64 if card.slow_float64 else 1)
+        self._band = _BAND_CYCLES * c.multiply * _cost.slow_float64(card)
         self._kinds = _kinds(gemm)
         self._even = len(self._kinds) == 1 and not gemm.ragged_k
         self._elements = sum(count * m * n for count, m, n, _ in self._kinds)

@@ -27,6 +27,7 @@ from ckreg.cores.cuda._box import Box
 from ckreg.cores.cuda._complex import ComplexTiles
 from ckreg.cores.cuda._direct import Direct
 from ckreg.cores.cuda._dmma import Dmma
+from ckreg.cores.cuda._skinny import Skinny
 from ckreg.memory._cards import Card
 
 _PARAMETER_WORDS = 120  # of ProblemParameter in runtime.h
@@ -237,7 +238,7 @@ class Stacks(Params, frozen=True, tag_field="core", tag="stacks"):
     stages: int
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if reason := _STACKS.refusal(gemm) or _length_refusal(gemm):
+        if reason := _STACKS.refusal(gemm) or _length_refusal(gemm) or _cost.chain_refusal(gemm):
             return reason
         if (stacked := _tma.stacked(gemm)) is None:
             return "stacks are for a B and an E that are contiguous along different indices of N"
@@ -271,7 +272,7 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
     blocks: int
 
     def refusal(self, gemm: Gemm) -> str | None:
-        if reason := _SMALL.refusal(gemm):
+        if reason := _SMALL.refusal(gemm) or _cost.chain_refusal(gemm):
             return reason
         if gemm.varies_along(M):
             return "the ds must vary only along the index that the result is contiguous along"
@@ -295,7 +296,7 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
 
 
 CudaParams = (
-    Gather | Tma | TmaS8 | TmaFp8 | Dmma | Panels | Stacks | Small | Box | Direct | ComplexTiles
+    Gather | Tma | TmaS8 | TmaFp8 | Dmma | Skinny | Panels | Stacks | Small | Box | Direct | ComplexTiles
 )
 
 

@@ -120,8 +120,7 @@ def refusal(gemm: Gemm) -> str | None:
 @once_for_each
 def stores_hot(gemm: Gemm) -> bool:
     """Whether most of E is likely to leave by TMA. Only the cost model asks."""
-    hot_dtypes = HALVES if gemm.a_format else gemm.dtypes[:1]
-    if gemm.dtypes[-1] not in hot_dtypes or not gemm.folds or gemm.varies_along(M):
+    if not _is_hot(gemm):
         return False
     for axis, box in (M, BOX), (N, 16):
         first, *others = _runs(gemm, -1, axis)
@@ -131,6 +130,19 @@ def stores_hot(gemm: Gemm) -> bool:
     aligned = (strides[:, column] == 1) & ((strides % 8 != 0).sum(axis=1) == 1)
     aligned &= gemm.work.n % 8 == 0
     return bool(aligned.mean() > 0.5) and _dimensions(gemm, -1, M, N) <= _MOST_DIMENSIONS
+
+
+@once_for_each
+def stores_unaligned(gemm: Gemm) -> bool:
+    """Whether the warps can store E nearly as quickly, if TMA cannot."""
+    matrix = all(len(_runs(gemm, -1, axis)) == 1 for axis in (M, N))
+    rows = matrix and gemm.strides[0, -1, gemm.modes(N).start] == 1
+    return bool(rows and _is_hot(gemm) and not gemm.gate)
+
+
+def _is_hot(gemm: Gemm) -> bool:
+    hot_dtypes = HALVES if gemm.a_format else gemm.dtypes[:1]
+    return gemm.dtypes[-1] in hot_dtypes and gemm.folds and not gemm.varies_along(M)
 
 
 def transposed(gemm: Gemm, tensor: int, axis: int) -> NDArray[Any]:

@@ -12,12 +12,14 @@ ckreg::Kernel* make_kernel(const ckreg::Problem& up) {
   if constexpr (Params::core == "tma" || Params::core == "tma_fp8") {
     if (dtype == DType::f16) return new TmaLayer<Params, Half>(up, rest);
     if (dtype == DType::bf16) return new TmaLayer<Params, BFloat>(up, rest);
-  } else if constexpr (Params::core == "dmma") {
-    if (dtype == DType::f32) return make_general<Params, float>(up, rest);
-    if (dtype == DType::f64) return make_general<Params, double>(up, rest);
-  } else {
+  } else if constexpr (Params::core != "dmma") {
     if (dtype == DType::f16) return make_general<Params, Half>(up, rest);
     if (dtype == DType::bf16) return make_general<Params, BFloat>(up, rest);
+  }
+  if constexpr (Params::core == "dmma" || Params::core == "skinny") {
+    if (dtype == DType::f32) return make_general<Params, float>(up, rest);
+    if (dtype == DType::f64) return make_general<Params, double>(up, rest);
+  } else if constexpr (Params::core == "gather") {
     if constexpr (Params::dtypes != "half")
       if (dtype == DType::f32) return make_general<Params, float>(up, rest);
     if constexpr (Params::dtypes == "all")

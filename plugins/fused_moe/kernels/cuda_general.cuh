@@ -6,6 +6,7 @@
 
 #include "ckreg/cuda/dmma_core.cuh"
 #include "ckreg/cuda/gather_core.cuh"
+#include "ckreg/cuda/skinny_core.cuh"
 #include "cuda_passes.h"
 #include "cuda_walk.cuh"
 
@@ -131,6 +132,8 @@ Kernel* make_general(const Problem& up, const Trailer& rest) {
     using Core = DmmaCore<Params, T, Schedule::Scheduler>;
     Core::validate(up), Core::validate(rest.down);
     return new GeneralLayer<Core>(up, rest);
+  } else if constexpr (Params::core == "skinny") {
+    return new GeneralLayer<skinny::Core<Params, T, Schedule::Scheduler>>(up, rest);
   } else {
     static_assert(Params::core == "gather");
     return new GeneralLayer<GatherCore<Params, T, Schedule::Scheduler>>(up, rest);

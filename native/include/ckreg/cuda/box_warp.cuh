@@ -56,8 +56,8 @@ struct Warp {
       for (int i = 0; i < 4; ++i) {
         if ((i / 2 && unit.rows <= 16) || (i % 2 && unit.columns <= 16)) continue;
         const auto &a = fragments[kA][i / 2], &b = fragments[kB][i % 2];
-        multiply_add<T>(sums[i / 2][i % 2 * 2], a, b[0], b[2]);
-        multiply_add<T>(sums[i / 2][i % 2 * 2 + 1], a, b[1], b[3]);
+        mma<T>(sums[i / 2][i % 2 * 2], a, b[0], b[2]);
+        mma<T>(sums[i / 2][i % 2 * 2 + 1], a, b[1], b[3]);
       }
     }
   }
@@ -92,7 +92,7 @@ struct Warp {
         for (int j = 0; j < wide; ++j) b[j] = at(kB, j);
 #pragma unroll
         for (int i = 0; i < tall * wide; ++i)
-          multiply_add(sums[i / wide][i % wide], a[i / wide * 2], a[i / wide * 2 + 1], b[i % wide]);
+          mma(sums[i / wide][i % wide], a[i / wide * 2], a[i / wide * 2 + 1], b[i % wide]);
       }
     };
     const auto columns = [&](auto tall) {

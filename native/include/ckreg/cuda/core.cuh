@@ -9,6 +9,7 @@
 #include "ckreg/cuda/dmma_core.cuh"
 #include "ckreg/cuda/gather_core.cuh"
 #include "ckreg/cuda/panel_core.cuh"
+#include "ckreg/cuda/skinny_core.cuh"
 #include "ckreg/cuda/small_core.cuh"
 #include "ckreg/cuda/stack_core.cuh"
 #include "ckreg/cuda/tma_core.cuh"
@@ -24,6 +25,8 @@ Kernel* make_typed(const Problem& problem) {
   } else if constexpr (Params::core == "dmma") {
     DmmaCore<Params, T, Scheduler>::validate(problem);
     return new TiledKernel<Schedule, DmmaCore<Params, T, Scheduler>>(problem);
+  } else if constexpr (Params::core == "skinny") {
+    return new TiledKernel<Schedule, skinny::Core<Params, T, Scheduler>>(problem);
   } else if constexpr (Params::core == "panels") {
     return new PanelKernel<Params, T>(problem);
   } else if constexpr (Params::core == "stacks") {
@@ -52,6 +55,10 @@ Kernel* make_product(const Problem& problem) {
   } else {
     if (dtype == DType::f16) return make_typed<Schedule, Params, Half>(problem);
     if (dtype == DType::bf16) return make_typed<Schedule, Params, BFloat>(problem);
+  }
+  if constexpr (Params::core == "skinny") {
+    if (dtype == DType::f32) return make_typed<Schedule, Params, float>(problem);
+    if (dtype == DType::f64) return make_typed<Schedule, Params, double>(problem);
   }
   if constexpr (Params::core == "gather") {
     if constexpr (Params::dtypes != "half") {

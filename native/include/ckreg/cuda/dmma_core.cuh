@@ -34,6 +34,7 @@ static __global__ void __launch_bounds__(DmmaShape<Params, T>::kThreads, 1)
   PipelineState<Shape::kWorkTiles> at;
 
   launch.scheduler.prefetch();
+  let_next_kernel_start();
   if (threadIdx.x == 0) {
     for (Barrier& barrier : memory.full) barrier.init(kWarpgroup);
     for (Barrier& barrier : memory.empty) barrier.init(Shape::kConsumers);
@@ -98,6 +99,7 @@ class DmmaCore {
 
  public:
   using Acc = T;
+  static constexpr bool kOnHopper = true;
 
   static CKREG_INLINE TileShape shape(const Problem& problem) { return Shape::shape(problem); }
 

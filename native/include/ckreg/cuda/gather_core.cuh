@@ -51,11 +51,6 @@ struct GatherMemory<Params, T, Scheduler, true> : GatherTile<Params, T, Schedule
   QuantizedLoader<T, greater(Params::tile_m, Params::tile_n)> quantized[2];  // by side
 };
 
-template <int kPending>
-CKREG_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
 // Negative steps are the prologue, which only loads. The last kAhead are the tail, which only
 // multiplies. With kVectors the loop holds none of the slow loaders, which would cost it registers.
 template <bool kVectors, class Memory, class Multiplier>
@@ -93,7 +88,7 @@ CKREG_DEVICE void mainloop(const Problem& problem, Memory& memory, Multiplier& m
       load(memory.b, kB, b_access, memory.stages[filling].b, b_offsets);
       filling = filling == kAhead ? 0 : filling + 1;
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     if (kAhead == 0) wait_for_step();
     if (step < 0) continue;
     multiplier.multiply(ready.a, a_access == Access::along_rows, ready.b,
@@ -139,7 +134,7 @@ CKREG_DEVICE void quantized_mainloop(Side first_quantized, Memory& memory, Multi
       }
       filling = filling == kAhead ? 0 : filling + 1;
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     if (kAhead == 0) wait_for_step();
     if (step < 0) continue;
     multiplier.multiply(ready.a, a_access == Access::along_rows, ready.b, false);
@@ -236,6 +231,7 @@ template <class Params, class T, class Scheduler>
 class GatherCore {
  public:
   using Acc = Accumulator<T>;
+  static constexpr bool kOnHopper = Params::target == "sm_90a";
 
   static CKREG_INLINE TileShape shape(const Problem&) {
     constexpr TileShape kShape = kGatherShape<Params>;

@@ -28,6 +28,13 @@ CKREG_DEVICE void copy_chunk_async(void* destination, const void* source) {
       "l"(source));
 }
 
+CKREG_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+CKREG_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // The low bits of this say how the strides keep an address aligned.
 CKREG_INLINE int64_t stride_bits(const Modes& modes, int except = -1) {
   int64_t bits = 0;

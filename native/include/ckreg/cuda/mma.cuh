@@ -19,6 +19,14 @@ CKREG_DEVICE void mma(Accumulator<T>* d, const uint32_t (&a)[4], uint32_t b0, ui
 #undef CKREG_MMA
 }
 
+// Only on Hopper.
+CKREG_DEVICE void mma(double* d, double upper, double lower, double b) {
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(upper), "d"(lower), "d"(b));
+}
+
 // Eight warps share a tile. Each holds 32 columns of E, as two blocks of 16, and kRows rows.
 template <class T, int kTileM, int kTileN>
 struct WarpMultiplier {

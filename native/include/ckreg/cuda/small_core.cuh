@@ -94,7 +94,7 @@ static __global__ void __launch_bounds__(kWarpgroup, Params::blocks)
       load_small<kA>(stage.a, tile, (step + kStages) * kTmaStep);
       load_small<kB>(stage.b, tile, (step + kStages) * kTmaStep);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 
   if (!plain) {

@@ -38,7 +38,7 @@ CKREG_DEVICE void add_splits(Total* sums, const Acc* source, int rows, int64_t r
   }
 }
 
-// Along y the grid covers the parts of a tile, each of `rows` rows.
+// Along y the grid shares the parts of a tile, each of `rows` rows.
 template <class Core, class Scheduler>
 static __global__ void __launch_bounds__(kReduceThreads, kReduceBlocks)
     reduce_splits(const __grid_constant__ ProblemParameter parameter, Scheduler scheduler,
@@ -57,21 +57,25 @@ static __global__ void __launch_bounds__(kReduceThreads, kReduceBlocks)
   for (int64_t index = blockIdx.x; scheduler.locate(problem, shape, index, whole);
        index += gridDim.x) {
     whole.split = 0;
-    const Tile tile = whole.part(blockIdx.y / across * rows, rows,
-                                 blockIdx.y % across * kReduceColumns, kReduceColumns);
-    if (tile.rows <= 0 || tile.columns <= 0) continue;
-    const int64_t row_length = Columns(problem.group(tile.group)).count();
-    if (column < tile.columns && !tile.zero) {
-      const Acc* source = partial.of<Acc>(tile, row_length) + column;
-      const int splits = int(problem.header->k_batch);
-      rows > kReduceLines
-          ? add_splits<4>(sums + column, source, tile.rows, row_length, splits, partial.elements)
-          : add_splits<1>(sums + column, source, tile.rows, row_length, splits, partial.elements);
+    for (int part = blockIdx.y; part / across * rows < whole.rows; part += gridDim.y) {
+      const Tile tile =
+          whole.part(part / across * rows, rows, part % across * kReduceColumns, kReduceColumns);
+      if (tile.columns <= 0) continue;
+      const int64_t row_length = Columns(problem.group(tile.group)).count();
+      wait_for_previous_kernel();
+      if (column < tile.columns && !tile.zero) {
+        const Acc* source = partial.of<Acc>(tile, row_length) + column;
+        const int splits = int(problem.header->k_batch);
+        rows > kReduceLines
+            ? add_splits<4>(sums + column, source, tile.rows, row_length, splits, partial.elements)
+            : add_splits<1>(sums + column, source, tile.rows, row_length, splits, partial.elements);
+      }
+      __syncthreads();
+      store_tile<kReduceThreads>(problem, tile, sums, kReducePitch);
+      __syncthreads();
     }
-    __syncthreads();
-    store_tile<kReduceThreads>(problem, tile, sums, kReducePitch);
-    __syncthreads();
   }
+  wait_for_previous_kernel();  // or with no tile, what follows could overtake it
 }
 
 }  // namespace ckreg::cuda

@@ -17,8 +17,8 @@
 // with indices that never decrease, until it answers false. Before that, all of a grid may call its
 // `prefetch()`, which asks L2 for whatever `locate` reads.
 //
-// For the gather and DMMA cores it may have a `const int32_t* a_rows`. Unless that is null, row m
-// of the product is made of row a_rows[m] of A.
+// For the gather, DMMA and skinny cores it may have a `const int32_t* a_rows`. Unless that is null,
+// row m of the product is made of row a_rows[m] of A.
 #pragma once
 
 #include "ckreg/problem.h"

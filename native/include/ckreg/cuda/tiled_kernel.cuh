@@ -1,5 +1,5 @@
-// The host side of the TMA, DMMA and gather cores: the workspace, its tables and the split-K
-// reduction.
+// The host side of the cores whose tiles a family schedules: the workspace, its tables and the
+// split-K reduction.
 #pragma once
 
 #include <new>
@@ -16,7 +16,8 @@ struct Launch {
   PartialSums partial;
 };
 
-// A core has a tile `shape`, a table of its own, `bind` to write it, and `launch`.
+// A core has a tile `shape`, a table of its own, `bind` to write it, and `launch`. With
+// `kOnHopper`, the reduction can start early and wait for it.
 template <class Schedule, class Core>
 class TiledKernel final : public Kernel {
  public:
@@ -64,11 +65,13 @@ class TiledKernel final : public Kernel {
     const int64_t lines = schedule_.elements / kReduceColumns * 5 / 4 + 1;  // some are ragged
     const int rows = int(lesser<int64_t>(kReduceRows, round_up(ceil_div(lines, resident), 2)));
     const TileShape shape = Core::shape(problem);
-    const dim3 grid(lesser(schedule_.tiles, resident),
-                    shape.across(shape.n, kReduceColumns) * ceil_div(shape.m, rows));
-    reduce_splits<Core><<<grid, kReduceThreads, 0, stream>>>(launch.problem, launch.scheduler,
-                                                             launch.partial, rows);
-    check(cudaGetLastError());
+    const int64_t parts = shape.across(shape.n, kReduceColumns) * ceil_div(shape.m, rows);
+    const int64_t tiles = lesser(schedule_.tiles, resident);
+    const dim3 grid(tiles, lesser(parts, resident / tiles));
+    cudaLaunchAttribute early = may_overlap(true);
+    const cudaLaunchConfig_t config = {grid, kReduceThreads, 0, stream, &early, Core::kOnHopper};
+    check(cudaLaunchKernelEx(&config, reduce_splits<Core, typename Schedule::Scheduler>,
+                             launch.problem, launch.scheduler, launch.partial, rows));
   }
 
  private:

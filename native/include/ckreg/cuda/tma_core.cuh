@@ -127,6 +127,8 @@ static __global__ void __launch_bounds__(TmaShape<Params, T, Scheduler>::kBoundT
         } else if (!work.facts.store_width) {
           launch.partial.data ? epilogue.store_partial(sums, work, view(), launch.partial)
                               : epilogue.store_general(sums, work, view());
+        } else if (work.facts.store_width == GroupMaps::kUnaligned) {
+          epilogue.store_unaligned(sums, work, view());
         } else {
           epilogue.store_hot(sums, work, map, header.gate != Gate::none);
         }
@@ -231,6 +233,7 @@ class TmaCore {
 
  public:
   using Acc = Accumulator<T>;
+  static constexpr bool kOnHopper = true;
 
   static constexpr TileShape kShape = Shape::kShape;
 

@@ -3,6 +3,7 @@
 
 #include "ckreg/cuda/epilogue.cuh"
 #include "ckreg/cuda/tma_work_tile.cuh"
+#include "ckreg/cuda/unaligned.cuh"
 
 namespace ckreg::cuda {
 
@@ -43,6 +44,81 @@ struct TmaEpilogue {
     } else {
       __builtin_unreachable();  // see folds_into_columns
     }
+  }
+
+  // A hot epilogue for a matrix whose rows are not aligned. Each piece is transposed into a buffer,
+  // from which eight lanes store a row: its whole chunks, and the elements before and after them.
+  CKREG_DEVICE void store_unaligned(const Sums& sums, const WorkTile<Shape>& work,
+                                    const Problem& problem) {
+    constexpr int kPieceBytes = kPieceRows * kLineBytes;
+    static_assert(kStagingBytes >= 2 * kPieceBytes);
+    const Tile& tile = work.tile;
+    const Group group = problem.group(tile.group);
+    const int e = problem.e(), lane = threadIdx.x % 32, own = lane % 8;
+    const int first_line = warp * 4 + lane / 8;
+    const int64_t pitch = group.modes(e, kM).stride[0];
+    T* const corner = reinterpret_cast<T*>(group.base(e)) + (tile.m + first_line) * pitch + tile.n +
+                      group.modes(e, kBatch).offset(tile.batch);
+    const Op activation = Op(work.epilogue.activation);
+    char* lines = staging;
+    wait_for_stores<0>(), sync_warpgroup(consumer);
+#pragma unroll 1
+    for (int piece = 0; piece < Shape::kBlocks * kDown; ++piece) {
+      const int first_row = piece / Shape::kBlocks * kPieceRows;
+      const int first_column = (first_box + piece % Shape::kBlocks) * kBoxRows;
+      const int rows = tile.rows - first_row, count = lesser(kBoxRows, tile.columns - first_column);
+      if (rows <= 0 || count <= 0) continue;
+      const int column = first_column + warp * 16 + lane / 4;
+      const float scale[2] = {work.epilogue.scale[column], work.epilogue.scale[column + 8]};
+      const float bias[2] = {work.epilogue.bias[column], work.epilogue.bias[column + 8]};
+      float x[16];
+      visit_constant<0, Shape::kBlocks * kDown>(piece, [&](auto known) {
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+          x[i] = fmaf(sums[known % Shape::kBlocks][known / Shape::kBlocks * 16 + i],
+                      scale[i / 2 % 2], bias[i / 2 % 2]);
+      });
+      if (is_sigmoid(activation)) {
+#pragma unroll
+        for (int i = 0; i < 16; i += 2) SigmoidGate::of(activation).apply_to_pair(x[i], x[i + 1]);
+      }
+      const float floor = activation == Op::relu ? 0 : -INFINITY;
+      uint32_t pairs[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        pairs[i] = greater_pair<T>(pack<T>(x[2 * i], x[2 * i + 1]), pack<T>(floor, floor));
+      const uint32_t place =
+          shared_address(lines) + chunk_offset(lane / 16 * 8 + own, 2 * warp + lane / 8 % 2);
+      store_matrices_transposed(place, pairs);
+      store_matrices_transposed(place + kPieceBytes / 2, pairs + 4);
+      sync_warpgroup(consumer);
+
+      // Rows that are sixteen apart are aligned alike.
+      T* const row = corner + first_row * pitch + first_column;
+      const int head = lesser<int>(-uintptr_t(row) % kChunkBytes / sizeof(T), count);
+      const int tail = count - (count - head) % 8 + own;
+#pragma unroll
+      for (int down = 0; down < kPieceRows; down += 16) {
+        if (first_line + down >= rows) break;
+        const auto chunk = [&](int index) {
+          return reinterpret_cast<const Chunk*>(lines + down * kLineBytes +
+                                                chunk_offset(first_line, index % 8));
+        };
+        const auto element = [&](uint32_t i) {
+          return reinterpret_cast<const uint16_t*>(chunk(i / 8))[i % 8];
+        };
+        const auto [words] = shifted(*chunk(own), *chunk(own + 1), head * sizeof(T));
+        const uint16_t first = element(own), last = element(tail);
+        uint16_t* const to = reinterpret_cast<uint16_t*>(row + down * pitch);
+        if (head + 8 * own + 8 <= count)
+          __stwb(reinterpret_cast<uint4*>(to + head) + own,
+                 {words[0], words[1], words[2], words[3]});
+        if (own < head) __stwb(to + own, first);
+        if (tail < count) __stwb(to + tail, last);
+      }
+      lines = staging + (lines == staging) * kPieceBytes;
+    }
+    sync_warpgroup(consumer);  // another group's boxes may come next
   }
 
   // Under split-K.

@@ -32,12 +32,14 @@ struct MapMode {
 CUtensorMap encode_map(const char* base, int size, const MapMode (&modes)[5]);
 
 struct GroupMaps {
+  static constexpr int kUnaligned = 1;
+
   CUtensorMap of[3];
   struct alignas(4) Facts {
     bool transposed[2];  // whether the operand's rows (M or N) are contiguous, and not K
     bool batched;        // whether B moves with the batch
-    // The columns in a box of E. Zero unless the epilogue is hot: E can be stored by TMA, and is
-    // activation(sum * scale + bias) with a scale and a bias for each column.
+    // Zero unless the epilogue is hot: E is activation(sum * scale + bias), with a scale and a bias
+    // for each column. It is then the columns in a box of E, or kUnaligned if TMA cannot store E.
     uint8_t store_width;
   } facts;
 };

@@ -142,7 +142,8 @@ CKREG_DEVICE void place_boxes(WorkTile<Shape>& work, const Tile& tile, GroupMaps
   } else {
     const int b = lane - kABoxes, e_row = b - kBBoxes, e_column = e_row - kABoxes;
     const int tensor = b < 0 ? kA : e_row < 0 ? kB : kE;
-    if (e_column >= kBBoxes * Shape::kEPieces || (tensor == kE && !facts.store_width)) return;
+    if (e_column >= kBBoxes * Shape::kEPieces) return;
+    if (tensor == kE && facts.store_width <= GroupMaps::kUnaligned) return;
     if (tile.k_begin == tile.k_end) return;  // the maps may be empty
     const int piece = e_column / 4 * kBoxRows + e_column % 4 * facts.store_width;
     const Corner corner = corner_at(dimensions.of[tensor], e_column < 0 ? batch : 0,

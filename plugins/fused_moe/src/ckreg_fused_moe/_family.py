@@ -56,6 +56,9 @@ class FusedMoe(ChainFamily):
         most = max(argument.tokens * argument.top_k, argument.experts)
         if most > _MOST_ROWS and self.target.name.startswith("sm_"):
             return ckreg.Support.refuse(f"choices and experts must be at most 2**30, not {most}")
+        # The chain shows a gathered copy, but the first product reads x itself.
+        if self._core == "skinny" and argument.hidden > 1 and argument.x.strides[1] != 1:
+            return ckreg.Support.refuse("x must be contiguous along its rows")
         if not self._on_tma:
             return super().is_supported_argument(argument)
         reason = _tma.refusal(self.params, self.chain(argument), argument.activations)
@@ -74,8 +77,12 @@ class FusedMoe(ChainFamily):
         return replace(chain, gemms=(up, replace(down, k_batch=splits)))
 
     @property
+    def _core(self) -> str:
+        return str(self.params.__struct_config__.tag)
+
+    @property
     def _on_tma(self) -> bool:
-        return bool(self.params.__struct_config__.tag in ("tma", "tma_fp8"))
+        return self._core in ("tma", "tma_fp8")
 
 
 def _rows(argument: ckreg.ExpertLayer, name: str, dtype: str, columns: int) -> ckreg.Tensor:
