@@ -1,7 +1,6 @@
 // The direct core's kernel: tables for each shape of tile, and the walk over the tiles.
 #include <algorithm>
 #include <atomic>
-#include <numeric>
 
 #include "ckreg/cpu/team.h"
 #include "ckreg/validate.h"
@@ -11,7 +10,7 @@
 namespace ckreg::cpu::direct {
 namespace {
 
-constexpr double kCyclesPerTask = 30'000;  // less does not repay waking a thread
+constexpr double kCyclesPerTask = 24'000;  // less does not repay waking a thread
 constexpr int64_t kLongestChain = 64;  // of tiles added to the same sums, which bounds their error
 constexpr int kTasksPerWorker = 16;
 constexpr int64_t kTasksWanted = 64;       // which a long sum is split to give
@@ -20,17 +19,6 @@ constexpr double kCyclesPerSplitByte = 8;  // of sums: the work that hides the c
 // is filled from, or loads would seem to depend on the stores just before them.
 constexpr int64_t kBufferPitch = kBufferBytes + 4096 - 13 * kCacheLine;
 static_assert(5 * kBufferPitch <= kMaxBlockBytes);
-
-// A small problem is likely to be in the caches. From its last cache an AMD processor streams a
-// tenth faster with no requests, and from memory up to twice as fast with them.
-bool pays_to_prefetch([[maybe_unused]] const Nest& nest) {
-#ifdef __x86_64__
-  constexpr double kCachedBytes = 8 << 20;
-  if (__builtin_cpu_is("amd"))
-    return std::reduce(nest.bytes.begin(), nest.bytes.end()) > kCachedBytes;
-#endif
-  return true;
-}
 
 // A loop over tiles.
 struct TileLoop {
@@ -45,8 +33,7 @@ class DirectKernel final : public Kernel {
       : problem_(problem),
         routines_(routines),
         nest_(problem, routines.own),
-        tiling_(choose_tiling(nest_, routines)),
-        prefetches_(pays_to_prefetch(nest_)) {
+        tiling_(choose_tiling(nest_, routines)) {
     std::vector<Extents> tiles{tiling_.tile};
     for (bool summed : {true, false}) {
       for (size_t i = 0; i < nest_.modes.size(); ++i) {
@@ -198,7 +185,7 @@ class DirectKernel final : public Kernel {
         offset += index_[i] * stride;
       }
       return {reinterpret_cast<char*>(addresses_[tensor]) + k_.nest_.origins[tensor] + offset,
-              k_.prefetches_ ? ahead : 0};
+              k_.nest_.prefetches ? ahead : 0};
     }
 
     void move(int tensor, char* to) const {
@@ -234,7 +221,6 @@ class DirectKernel final : public Kernel {
   const Routines& routines_;
   const Nest nest_;
   Tiling tiling_;
-  const bool prefetches_;
   std::vector<TileLoop> loops_;  // the innermost first
   std::vector<Shape> shapes_;    // by the bits of the loops that are at a shorter tile
   int shape_bits_[2] = {};       // those that bear on each operand's buffer

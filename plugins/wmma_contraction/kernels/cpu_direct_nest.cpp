@@ -1,5 +1,6 @@
 // From a problem's axes to a nest of loops, and the parts that those loops play in a tile.
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
@@ -38,6 +39,15 @@ bool is_dense(const Nest& nest, const std::vector<int>& modes, int tensor) {
   return true;
 }
 
+// A small problem is likely to be in the caches. From its last cache an AMD processor streams a
+// tenth faster with no requests, and from memory up to twice as fast with them.
+bool pays_to_prefetch([[maybe_unused]] double bytes) {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("amd")) return bytes > 16 << 20;
+#endif
+  return true;
+}
+
 // The size of the fewest equal blocks of at most `most`.
 int even_block(int64_t count, int most) { return ceil_div(count, ceil_div(count, most)); }
 
@@ -72,6 +82,8 @@ Nest::Nest(const Problem& problem, DType own) : has_steps(problem.step_count()) 
       if (mode.strides[tensor]) bytes.back() *= mode.extent;
     }
   }
+  all_bytes = std::reduce(bytes.begin(), bytes.end());
+  prefetches = pays_to_prefetch(all_bytes);
   // A written byte costs more than a read one.
   const int operand = bytes[kB] > bytes[kA];
   const int largest = bytes[operand] > 1.5 * bytes[e()] ? operand : e();
@@ -102,8 +114,11 @@ Nest::Nest(const Problem& problem, DType own) : has_steps(problem.step_count()) 
 
 Scheme::Scheme(const Nest& nest, const Routines& routines, int x, std::vector<int> modes, bool dots)
     : x(x), y(!x), lanes(std::move(modes)), dots(dots), pairs(dots) {
+  runs = std::ranges::none_of(nest.modes, &Mode::summed);
   for (const Mode& mode : nest.modes)
-    roles.push_back(mode.summed ? Role::depth : mode.strides[x] ? Role::repeats : Role::rows);
+    roles.push_back(mode.summed               ? Role::depth
+                    : runs || mode.strides[x] ? Role::repeats
+                                              : Role::rows);
   for (int mode : lanes) {
     roles[mode] = Role::lanes;
     pairs |= nest.modes[mode].strides[y] != 0;

@@ -45,14 +45,14 @@ int find(const Box& box, int64_t memory, Loops taken) {
 Route by_runs(const Box& box, DType type, bool stores, const Routines& routines) {
   const auto [extent, step, _] = box[0];
   const bool whole = extent >= routines.lanes;
-  double vector = type == routines.own ? 1.3 : stores ? 4 : 1.7;
+  double vector = type == routines.own ? 1.9 : stores ? 4.5 : 2;
   if (step == 2 && whole && !stores)
     vector *= 2;
   else if (step != 0 && step != 1)
-    vector += 12 + 1.5 * std::min<int64_t>(extent, routines.lanes);
+    vector += 12 + 1.7 * std::min<int64_t>(extent, routines.lanes);
   else if (!whole && !routines.masks)
     vector += type == routines.own && !stores ? 1 : 12;
-  const double run = (whole ? 3 : 0.7) + vector * ceil_div(extent, routines.lanes);
+  const double run = (whole ? 3.8 : 0.7) + vector * ceil_div(extent, routines.lanes);
   return {Way::runs, only(0), box.size() > 1 ? only(1) : 0, elements(box) / extent * run};
 }
 
@@ -61,7 +61,7 @@ Route by_elements(const Box& box) {
   for (int i = 1; i < std::ssize(box); ++i)
     if (box[i].extent > box[longest].extent && box[longest].extent < 16) longest = i;
   return {Way::elements, only(longest), box.size() > 1 ? only(!longest) : 0,
-          elements(box) * (1.5 + 4.0 / box[longest].extent)};
+          elements(box) * (1.7 + 4.0 / box[longest].extent)};
 }
 
 Route quickest(const Box& box, DType type, bool stores, const Routines& routines) {
@@ -81,7 +81,7 @@ Route quickest(const Box& box, DType type, bool stores, const Routines& routines
   Loops along_loops = only(unit), across_loops = only(0);
   const auto offer = [&](Way way, int block_along, int block_across, double block) {
     if (along < block_along || across < block_across || (converts && way != Way::squares)) return;
-    const double row = 3 + block * ceil_div(along, block_along);
+    const double row = 2.8 + block * ceil_div(along, block_along);
     consider({way, along_loops, across_loops,
               total / (along * across) * row * ceil_div(across, block_across)});
   };
@@ -102,9 +102,11 @@ Route quickest(const Box& box, DType type, bool stores, const Routines& routines
       break;
     }
   }
-  offer(Way::squares, lanes, lanes, lanes * (std::countr_zero(unsigned(lanes)) + 1.0 + converts));
-  offer(Way::memory_cells, cell, lanes, 1.7 * lanes + 1.5 * cell);
-  offer(Way::buffer_cells, lanes, cell, 1.7 * lanes + 1.5 * cell);
+  offer(Way::squares, lanes, lanes,
+        lanes * (1.5 * std::countr_zero(unsigned(lanes)) + 1.0 + converts));
+  const double of_cells = 1.7 * lanes + 1.5 * cell;
+  offer(Way::memory_cells, cell, lanes, of_cells);
+  offer(Way::buffer_cells, lanes, cell, of_cells);
   return best;
 }
 
@@ -136,7 +138,7 @@ struct Itinerary {
 };
 
 Itinerary itinerary(Box box, DType type, bool stores, const Routines& routines) {
-  constexpr double kPassCycles = 30;
+  constexpr double kPassCycles = 42;
   merge(box);
   Route alone = quickest(box, type, stores, routines);
   alone.cycles += kPassCycles;

@@ -50,6 +50,10 @@ Shape::Shape(const Nest& nest, const Routines& routines, const Scheme& scheme,
 
   const Blocking b(nest, routines, scheme, tile);
   const int edge = b.lanes - (b.vectors - 1) * routines.lanes;
+  if (scheme.runs) {
+    patches.push_back({routines.runs[scheme.pairs], repeats, rows, depth, 0, b.vectors, edge});
+    return;
+  }
   const auto add_dots = [&](Table some_rows, int height) {
     const int64_t whole = b.repeats - b.repeats % kDotRepeats;
     cut(b.repeats, whole, kDotRepeats, [&](int64_t begin, int64_t end, int width) {

@@ -1,181 +1,16 @@
-// Tries each likely choice of lanes, grows a tile for it, and keeps what a model finds quickest.
-// The model counts the cycles of one core.
+// Tries each likely choice of lanes, grows a tile for it, and keeps what the model finds quickest.
 #include "cpu_direct_tiling.h"
 
-#include <algorithm>
-#include <cmath>
 #include <optional>
+
+#include "cpu_direct_model.h"
 
 namespace ckreg::cpu::direct {
 namespace {
 
-constexpr double kLine = 64;
-constexpr double kTileCycles = 150;
-constexpr double kNearLineCycles = 2.5;  // from the L2 cache
-constexpr double kFarLineCycles = 6;
-constexpr double kNearBytes = 128 << 10;      // what stays in the L2 cache
-constexpr double kResidentBytes = 512 << 10;  // a tensor that may be walked in any order
-constexpr double kRunBytes = 192;             // what it costs to start a run far from the last
-constexpr double kResumedBytes = 128;         // the same, where a recent tile left off
-constexpr double kL1Bytes = 32 << 10;
-constexpr double kAheadBytes = 18 << 10;  // a tile that stays in L1 together with the next
-constexpr double kEvicted = 0.15;         // the further share of traffic for one that does not
-constexpr double kFilled = 0.6;           // the share of a tile's time that shrinks with it
-constexpr double kShortStream = 0.45;     // the further share of traffic for the shortest streams
-constexpr double kStreamBytes = 2048;     // the length that halves it
-constexpr double kSpillCycles = 3;        // for a line of a buffer that has left L1
-constexpr double kTileBytes = 192 << 10;  // so that this tile and the next fit in the L2 cache
-constexpr double kLeastReuse = 4;         // the depth and the rows that a tile starts with
-constexpr double kWorthGrowing = 0.99;
-constexpr double kTrialCycles = 1000;   // of this model, on one tile
-constexpr int64_t kLongestChain = 512;  // of additions in one register, which bounds their error
-constexpr int kMostStreams = 32;
-constexpr int64_t kLongestTable = 1024;
-constexpr int kMostUneven = 4;  // modes whose last tile is shorter. Each doubles the tables
-
-// The further share of traffic for long runs that are walked side by side. AMD's prefetcher and L1
-// keep up with only eight.
-double crowding([[maybe_unused]] double runs, [[maybe_unused]] double bytes) {
-#ifdef __x86_64__
-  if (runs > 8 && bytes >= 1024 && __builtin_cpu_is("amd")) return 0.35;
-#endif
-  return 0;
-}
-
-class Model {
- public:
-  Model(const Nest& nest, const Routines& routines, const Scheme& scheme)
-      : nest_(nest), routines_(routines), scheme_(scheme), size_(size_of(routines.own)) {}
-
-  // Infinite if the tile is past a limit.
-  double cycles(const Extents& tile) {
-    const Blocking blocking(nest_, routines_, scheme_, tile);
-    if (blocking.depth * (scheme_.dots ? blocking.vectors : 1) > kLongestChain ||
-        std::max(blocking.rows, blocking.repeats) > kLongestTable)
-      return INFINITY;
-
-    double tiles = 1, filled = 1;
-    int uneven = 0;
-    loop_count_ = 0;
-    for (bool summed : {true, false}) {
-      for (int mode = 0; mode < std::ssize(tile); ++mode) {
-        const int64_t extent = nest_.modes[mode].extent;
-        if (nest_.modes[mode].summed != summed || tile[mode] == extent) continue;
-        const int64_t trips = ceil_div(extent, tile[mode]);
-        loops_[loop_count_++] = {mode, double(trips)};
-        tiles *= trips;
-        filled *= double(extent) / (trips * tile[mode]);
-        uneven += trips * tile[mode] != extent;
-      }
-    }
-    if (uneven > kMostUneven) return INFINITY;
-
-    double work = product(blocking), traffic = 0, held = 0, buffered = 0;
-    for (int tensor = 0; tensor <= nest_.e(); ++tensor) {
-      const int buffer = std::min(tensor, kSums);
-      double bytes = size_;
-      for (int mode : scheme_.layouts[buffer]) bytes *= tile[mode];
-      if (bytes > kBufferBytes) return INFINITY;
-      const double visits = 1 / stay(tensor <= kB ? tensor : nest_.e());
-      traffic += reading(tile, tensor, tiles);
-      if (tensor <= buffer) held += bytes;
-      if (scheme_.in_place[buffer]) continue;
-      if (tensor <= buffer) buffered += bytes;
-      work += visits * Move::cycles(box_of(nest_, scheme_, tile, tensor), nest_.dtypes[tensor],
-                                    tensor == nest_.e(), routines_);
-    }
-    if (held > kTileBytes) return INFINITY;
-    // The rest of the tile streams through L1 too, and pushes the buffers out.
-    work += kSpillCycles * buffered / kLine * std::clamp(held / kL1Bytes - 1, 0.0, 1.0);
-    // And what is prefetched for the next one no longer stays there.
-    traffic *= 1 + kEvicted * std::clamp(held / kAheadBytes - 1, 0.0, 1.0);
-    work *= tiles;
-    return tiles * kTileCycles + (1 - kFilled + kFilled * filled) * (work + traffic);
-  }
-
- private:
-  double product(const Blocking& b) const {
-    const double rows = b.block_rows, row_blocks = ceil_div(b.rows, b.block_rows);
-    // A vector that straddles two lines is read twice, and so in effect is one from beyond L1.
-    const double straddling = routines_.lanes * size_ / kLine * (b.lanes % routines_.lanes != 0);
-    const double load = 1.5 + straddling;
-    if (scheme_.dots) {
-      const auto block = [&](double repeats) {
-        const double loads = load * (repeats + (rows > 1 ? rows : repeats));
-        const double step =
-            std::max({rows * repeats / 2, loads / 2, rows * repeats > 1 ? 4.0 : 2.0});
-        return 6 + b.depth * (b.vectors * step + 2 + repeats) + rows * (4 + 2 * repeats);
-      };
-      return row_blocks *
-             (b.repeats / kDotRepeats * block(kDotRepeats) + b.repeats % kDotRepeats * block(1));
-    }
-    const double blocks = ceil_div(b.vectors, b.block_vectors), vectors = b.vectors / blocks;
-    const bool spills = row_blocks > 1 && b.depth * b.lanes * size_ > kL1Bytes * 0.75;
-    const double loads =
-        2 + vectors * (load + 2 * spills) + (scheme_.pairs ? vectors * load : rows);
-    // The additions of short sums overlap those of the next block.
-    const double step = std::max({rows * vectors / 2, loads / 2, b.depth > 16 ? 4.0 : 2.0});
-    const bool adds = loop_count_ && nest_.modes[loops_[0].mode].summed;
-    const double block = 3 + b.depth * step + rows * (1 + vectors * (1 + straddling) * (1 + adds));
-    const double edge = !routines_.masks && b.lanes % routines_.lanes ? 3 * rows : 0;
-    return b.repeats * row_blocks * (3 + rows + blocks * block + edge);
-  }
-
-  // For how many tiles in a row the tensor's part is the same.
-  double stay(int tensor) const {
-    double tiles = 1;
-    for (int i = 0; i < loop_count_ && !stride(loops_[i].mode, tensor); ++i)
-      tiles *= loops_[i].trips;
-    return tiles;
-  }
-
-  // Of bringing the tensor to the core, for all the tiles.
-  double reading(const Extents& tile, int tensor, double tiles) const {
-    const double size = size_of(nest_.dtypes[tensor]);
-    double run = size, runs = 1;
-    int cut = -1;  // the mode along which a later tile continues the runs
-    for (int mode : nest_.orders[tensor]) {
-      const double step = magnitude(stride(mode, tensor)) * size;
-      if (runs == 1 && cut < 0 && step < run + kLine) {
-        run += step * (tile[mode] - 1);
-        if (tile[mode] < nest_.modes[mode].extent) cut = mode;
-      } else {
-        runs *= tile[mode];
-      }
-    }
-    const double near = tiles / stay(tensor) * runs * (run / kLine + 0.75) * kNearLineCycles;
-
-    // A loop that the tensor lacks reads it again, from afar if the loops within have covered much.
-    double far_tiles = 1, covered = runs * std::max(run, kLine);
-    double stream = run, before_cut = INFINITY;
-    for (int i = 0; i < loop_count_; ++i) {
-      const auto [mode, trips] = loops_[i];
-      if (mode == cut) before_cut = covered;
-      if (mode == cut && covered == runs * run && runs <= kMostStreams) stream *= trips;
-      if (stride(mode, tensor) || covered > kNearBytes) far_tiles *= trips;
-      if (stride(mode, tensor)) covered *= trips;
-    }
-    double start = before_cut < kNearBytes ? kResumedBytes : kRunBytes;
-    if (nest_.bytes[tensor] < kResidentBytes) start = 0;
-    const double far = far_tiles * runs * (run + start) / kLine * kFarLineCycles;
-    // The processor's own prefetcher gains speed along a stream.
-    double slowness = 1 + kShortStream / (1 + stream / kStreamBytes);
-    if (nest_.bytes[tensor] >= kResidentBytes) slowness += crowding(runs, run);
-    return near + far * slowness * (tensor == nest_.e() ? 1.3 : 1);
-  }
-
-  int64_t stride(int mode, int tensor) const { return nest_.modes[mode].strides[tensor]; }
-
-  const Nest& nest_;
-  const Routines& routines_;
-  const Scheme& scheme_;
-  const int size_;
-  struct {
-    int mode;
-    double trips;
-  } loops_[kMostModes];  // over the tiles, the innermost first
-  int loop_count_ = 0;
-};
+constexpr double kLeastReuse = 4;  // the depth and the rows that a tile starts with
+constexpr double kWorthGrowing = 0.99, kWorthReshaping = 1.3;
+constexpr double kTrialCycles = 1000;  // of the model, on one tile
 
 // The first few kept or summed modes of each tensor, which may fill vectors only together, and the
 // longest mode alone.
@@ -223,6 +58,9 @@ int64_t grown(const Nest& nest, const Routines& routines, const Scheme& scheme, 
   const int64_t trips = ceil_div(own.extent, std::max(2 * length + length / 4, unit));
   return std::min(own.extent, round_up(ceil_div(own.extent, trips), unit));
 }
+
+// A shape may be met only once, so the search ends when it has cost a few launches.
+bool is_spent(int trials, const Tiling& best) { return trials * kTrialCycles > 5 * best.cycles; }
 
 // Doubles the tile along whichever mode helps most, until none can be. Only a mode that lengthens
 // some tensor's runs, or is next in its role, is tried.
@@ -275,6 +113,39 @@ Tiling grow(const Nest& nest, const Routines& routines, const Scheme& scheme, in
   }
 }
 
+// Growth stops at the first tile that fills the caches, whatever its shape. This trades one mode's
+// length for another's while that helps.
+void reshape(const Nest& nest, const Routines& routines, Tiling& best, int& trials) {
+  const Scheme& scheme = best.scheme;
+  Model model(nest, routines, scheme);
+  const auto can_change = [&](int mode) {
+    return scheme.roles[mode] != Role::lanes || mode == scheme.lanes.back();
+  };
+  const auto resized = [&](int mode, int64_t wanted) {
+    int64_t length = 1;
+    while (length < nest.modes[mode].extent && 3 * length < 2 * wanted)
+      length = grown(nest, routines, scheme, mode, length);
+    return length;
+  };
+  const int count = best.tile.size();
+  for (double before = INFINITY; best.cycles < kWorthGrowing * before && !is_spent(trials, best);) {
+    before = best.cycles;
+    for (int pair = 0; pair < count * count; ++pair) {
+      const int up = pair / count, down = pair % count;
+      if (!can_change(up) || !can_change(down)) continue;
+      for (const int factor : {2, 8}) {
+        Extents tile = best.tile;
+        if (tile[up] == nest.modes[up].extent || (up != down && tile[down] == 1)) break;
+        tile[down] = resized(down, tile[down] / factor);
+        tile[up] = resized(up, best.tile[up] * factor);
+        ++trials;
+        if (const double cycles = model.cycles(tile); cycles < kWorthGrowing * best.cycles)
+          best.tile = std::move(tile), best.cycles = cycles;
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Tiling choose_tiling(const Nest& nest, const Routines& routines) {
@@ -294,11 +165,13 @@ Tiling choose_tiling(const Nest& nest, const Routines& routines) {
       consider({scheme, whole, Model(nest, routines, scheme).cycles(whole)});
     if (best->cycles < kSmallCycles) return *best;
   }
-  // A shape may be met only once, so the search ends when it has cost a few launches.
   int trials = 0;
   for (const Scheme& scheme : all) {
-    consider(grow(nest, routines, scheme, trials));
-    if (trials * kTrialCycles > 5 * best->cycles) break;
+    Tiling tiling = grow(nest, routines, scheme, trials);
+    if (!best || tiling.cycles < kWorthReshaping * best->cycles)
+      reshape(nest, routines, tiling, trials);
+    consider(std::move(tiling));
+    if (is_spent(trials, *best)) break;
   }
   return *best;
 }

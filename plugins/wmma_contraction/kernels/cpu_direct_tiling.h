@@ -29,7 +29,8 @@ struct Nest {
   std::vector<std::vector<int>> orders;  // of each tensor: the modes that it has, the fastest first
   // Operands that are not read: one stands for an absent B, and zeros for an empty sum.
   enum class Constant { none, one, zero } constants[2] = {};
-  bool has_steps, is_empty = false;
+  double all_bytes;
+  bool has_steps, prefetches, is_empty = false;
 };
 
 // The place of the sums after A and B, in lists of buffers. The Ds and E are laid out like them.
@@ -51,6 +52,7 @@ struct Scheme {
   std::vector<int> lanes;  // a tile has the whole of all but the last
   bool dots;               // whether they are summed
   bool pairs;              // whether Y is read as vectors
+  bool runs;               // whether nothing is summed
   std::vector<Role> roles;
   bool in_place[3];             // whether A, B and the sums need no buffer
   std::vector<int> layouts[3];  // the modes of the buffer, the fastest first

@@ -42,6 +42,7 @@ inline constexpr Routines kRoutines = [] {
   routines.apply = [](const Step& step, char* sums, int64_t count, const char* d) {
     apply_step<T>(step, {reinterpret_cast<T*>(sums), 1, count, 0}, reinterpret_cast<const T*>(d));
   };
+  routines.runs[0] = multiply_runs<T, false>, routines.runs[1] = multiply_runs<T, true>;
   list_products<T>(routines);
   return routines;
 }();

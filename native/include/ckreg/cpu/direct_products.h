@@ -138,6 +138,45 @@ void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool ad
   }
 }
 
+// sums[repeat, lanes] = x[lanes] * y, or x[lanes] * y[lanes]. With no sum there is nothing to keep
+// in registers, and memory is quickest when one run is finished before the next.
+template <class T, bool kPairs>
+void multiply_runs(const Patch& given, Cursor x, Cursor y, Cursor sums, bool) {
+  constexpr int kSize = sizeof(Vec<T>);
+  const Patch patch = given;
+  const Edge<T> edge(patch.edge);
+  const int64_t last_lane = (patch.end - 1) * kSize;
+  const auto whole = [](const char* from) { return load_as<Vec<T>>(from); };
+  for (const Offsets *repeat = patch.repeats.entries, *last_repeat = repeat + patch.repeats.count;
+       repeat != last_repeat; ++repeat) {
+    const char *const x_run = x.at + repeat->x, *const y_run = y.at + repeat->y;
+    char* const run = sums.at + repeat->sums;
+    const Vec<T> factor = kPairs ? Vec<T>{} : splat(load_as<T>(y_run));
+    const auto product = [&](int64_t lane, auto read) {
+      return multiply_add(read(x_run + lane), kPairs ? read(y_run + lane) : factor, Vec<T>{});
+    };
+    const auto request = [&](int64_t lane) {
+      prefetch(run + lane, sums.ahead);
+      if (x.ahead) prefetch(x_run + lane, x.ahead);
+      if (kPairs && y.ahead) prefetch(y_run + lane, y.ahead);
+    };
+    int64_t lane = 0;
+    for (; lane + kLineBytes <= last_lane; lane = in_scalar(lane + kLineBytes)) {
+      request(lane);
+      CKREG_UNROLL
+      for (int i = 0; i < kLineBytes; i += kSize) store(run + lane + i, product(lane + i, whole));
+    }
+    request(lane);
+    if constexpr (kLineVectors > 1)
+      for (; lane < last_lane; lane = in_scalar(lane + kSize))
+        store(run + lane, product(lane, whole));
+    if (patch.edge == kLanes<T>)
+      store(run + lane, product(lane, whole));
+    else
+      edge.write(run + lane, product(lane, [&](const char* from) { return edge.read(from); }));
+  }
+}
+
 // sums[row, repeat] = the sum over the depth and the lanes of x[repeat] * y[row, repeat].
 // Neighbouring repeats have neighbouring sums.
 template <class T, int kRows, int kRepeats>
@@ -165,8 +204,10 @@ void multiply_dots(const Patch& given, Cursor x, Cursor y, Cursor sums, bool add
 
         const auto request = [&](int64_t lane) __attribute__((always_inline)) {
           const int64_t x_next = opaque(lane + x.ahead), y_next = opaque(lane + y.ahead);
-          CKREG_UNROLL
-          for (int p = 0; p < kRepeats; ++p) prefetch(x_rows[p], x_next);
+          if (x.ahead) {
+            CKREG_UNROLL
+            for (int p = 0; p < kRepeats; ++p) prefetch(x_rows[p], x_next);
+          }
           if (!y.ahead) return;
           CKREG_UNROLL
           for (int i = 0; i < kYs; ++i) prefetch(y_rows[i], y_next);

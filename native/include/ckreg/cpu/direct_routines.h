@@ -77,6 +77,7 @@ struct Routines {
   Pass::Routine (*pass)(Way, DType, bool stores);
   // Vectors run along the result. Y is a scalar for each row, or else vectors like X's.
   Patch::Routine scaled[kMostRows][kMostVectors], paired[kMostVectors];
+  Patch::Routine runs[2];  // the same where nothing is summed, and there are no rows
   // Vectors run along K, for one repeat or for kDotRepeats. With several rows, those share Y.
   Patch::Routine dots[kMostDotRows][2];
   void (*apply)(const Step&, char* sums, int64_t count, const char* d);
