@@ -83,6 +83,9 @@ class Box(Params, frozen=True, tag_field="core", tag="box"):
                 each = c.shifted_move * sizes[2] / 16
             each += sizes[place] * c.byte + (c.batch_move if inner[place] < gemm.ranks[0] else 0)
             each += (c.stored_run if place == 2 else c.loaded_run) / runs[place]
+            each += c.stacked_store * sizes[2] * (place == 2 and inner[2] < gemm.ranks[0])
+            each += c.chunked_byte * size * (place < 2 and chunks > 1)
+            each += c.competing * size * (len(set(inner)) == 3) * math.log2(stacked)
             cycles += elements[place] * passes[place] * each
         blocks = batches * _rounded(m, 16) * _rounded(n, 16 if size == 2 else 8)
         rate = c.half_rate if size == 2 else getattr(c, f"{gemm.dtypes[0]}_rate")

@@ -30,6 +30,7 @@ PANEL_BYTES = 24 * 2**20  # at most, for each panel; L2 then holds much of a pai
 LONGEST_CHAIN = 2**18
 
 _STACK_HEIGHT = 16
+_SECTOR, _TYPICAL_SIDE = 32, 128
 _LEAST_STEPS_IN_A_SPLIT = 8
 _CONSTANTS = Constants(Path(__file__).with_name("constants.json"))
 
@@ -129,7 +130,7 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
         element = c.hot_element + activated * c.activated_element
     elif ways == 1 and _tma.stores_unaligned(_tma.boxed(gemm)):
-        element = c.unaligned_element
+        element = c.unaligned_element * (c.unaligned_cramped if in_turns and tiling.m > 128 else 1)
     multiplying = tiles.steps * step + transposing
     storing = c.tile + element * tiles.height * tiles.columns
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
@@ -161,7 +162,7 @@ def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
     busy = tiles.steps * busy + element * tiles.rows * tiles.columns
     alone = busy + tiles.steps * waiting + c.gather_tile
     each = _overlapped(c.smoothness, busy, alone / tiling.blocks)
-    return _seconds(gemm, tiles, each, alone, ways) + lone_seconds(gemm)
+    return _seconds(gemm, tiles, each, alone, ways) + lone_seconds(gemm) + cut_seconds(gemm)
 
 
 def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
@@ -236,6 +237,33 @@ def lone_seconds(gemm: Gemm) -> float:
         lost = between / (between + c.lone_kept)
         seconds += repeats * (c.lone_store + lost * c.lone_lost if written else lost * c.lone_load)
     return float(seconds)
+
+
+def cut_seconds(gemm: Gemm) -> float:
+    """L2 must read a sector of E before it can take a part of one."""
+    return float(_CONSTANTS.on(gemm.device).cut_run * _cut_runs(gemm))
+
+
+@once_for_each
+def _cut_runs(gemm: Gemm) -> float:
+    """How many runs of E the tiles store, if those start within sectors."""
+    if gemm.ranks[M] == gemm.ranks[N] == 1:
+        return 0.0
+    extents, strides = gemm.extents[0].tolist(), gemm.strides[0, -1].tolist()
+    spans = [1] * len(extents)
+    for axis in M, N:
+        room = _TYPICAL_SIDE
+        for mode in range(len(extents))[gemm.modes(axis)]:
+            spans[mode] = max(min(extents[mode], room), 1)
+            room //= spans[mode]
+    run, size = 1, ITEMSIZE[gemm.dtypes[-1]]
+    for stride, span, extent in sorted(zip(strides, spans, extents, strict=True)):
+        if stride == run:
+            run *= span
+            if span < extent:
+                break
+    is_whole = not any(each * size % _SECTOR for each in strides if each >= run)
+    return 0.0 if is_whole or run == 1 else _traffic(gemm)[1] / run
 
 
 @once_for_each

@@ -23,6 +23,8 @@ class _Work(NamedTuple):
     runs: float  # of contiguous bytes, in the tensors themselves
     crowding: float
     ragged: bool  # whether the result's rows start within sectors
+    stacked: bool  # whether its fastest index is one that A and B both have
+    unaligned: float  # bytes that are read in rows which do not start on 16
     results: int
     finishes: float  # elements that are handled one by one, times the steps and Ds of each
     loads: float  # from shared memory, into registers or fragments
@@ -40,6 +42,10 @@ def seconds(gemm: Gemm, multiprocessors: int) -> float:
         + c.step * work.finishes
         + getattr(c, f"load_{work.size}") * work.loads * (1 + c.crowded_load * shortened)
     )
+    moving += c.unaligned * work.unaligned
+    # Past a block's memory the rows shrink to a few elements, and a result's are the dearest.
+    excess = math.log1p(work.crowding) * (c.stacked * work.stacked + c.ragged_excess * work.ragged)
+    moving += excess * work.written
     times = moving / c.bytes_per_second, working / multiprocessors
     both = sum(time**c.smoothness for time in times) ** (1 / c.smoothness)
     return float(c.start + c.second_pass * work.split + both)
@@ -66,7 +72,7 @@ def _work(gemm: Gemm) -> _Work:
     if depth > 1:
         _cover(box, extents, list(range(kept, len(box))), min(m, n, _REUSE // 2))
 
-    held = [walk.size * math.prod(box[mode] for mode in walk.order) for walk in walks]
+    held = [walk.pitch * math.prod(box[mode] for mode in walk.order) for walk in walks]
     size = min(sizes[:2])
     by_mma = size != 4 and sizes[0] == sizes[1] and depth > 2
     wide, narrow = (32, 16) if by_mma else (8, 4)
@@ -76,7 +82,11 @@ def _work(gemm: Gemm) -> _Work:
         written=moved[-1],
         runs=sum(walk.runs for walk in walks),
         crowding=(2 * (held[0] + held[1]) + held[-1]) / _BLOCK,
-        ragged=_is_ragged(e, walks[-1]),
+        ragged=_is_ragged(e, walks[-1], _SECTOR),
+        stacked=any(a[mode] and b[mode] for mode in walks[-1].order[:1]),
+        unaligned=sum(
+            w.moved for own, w in zip((a, b), walks, strict=False) if _is_ragged(own, w, 16)
+        ),
         results=results,
         finishes=_finishes(gemm, results, walks),
         loads=results * depth * (1 / min(max(m, n), wide) + 1 / min(m, n, narrow)),
@@ -94,6 +104,7 @@ def _finishes(gemm: Gemm, results: int, walks: list["_Walk"]) -> float:
 
 class _Walk(NamedTuple):
     size: int
+    pitch: int  # the bytes that an element takes in a box, with the gap after it
     order: list[int]  # a tensor's modes, the fastest first
     moved: float
     runs: float
@@ -107,7 +118,8 @@ def _walk(extents: list[int], strides: list[int], size: int) -> _Walk:
             run += max(extents[mode] - 1, 0) * strides[mode] * size
         else:
             runs *= extents[mode]
-    return _Walk(size, order, max(run, _SECTOR) * max(runs, 1), runs)
+    pitch = min(abs(strides[order[0]]) * size, _SECTOR // 2) if order else size
+    return _Walk(size, pitch, order, max(run, _SECTOR) * max(runs, 1), runs)
 
 
 def _cover(box: list[int], extents: list[int], modes: list[int], wanted: float) -> None:
@@ -119,6 +131,6 @@ def _cover(box: list[int], extents: list[int], modes: list[int], wanted: float) 
         wanted /= box[mode]
 
 
-def _is_ragged(strides: list[int], walk: _Walk) -> bool:
+def _is_ragged(strides: list[int], walk: _Walk, unit: int) -> bool:
     pitches = (abs(strides[mode]) * walk.size for mode in walk.order)
-    return any(pitch % _SECTOR for pitch in pitches if pitch > _ROW)
+    return any(pitch % unit for pitch in pitches if pitch > _ROW)

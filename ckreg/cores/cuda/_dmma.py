@@ -101,12 +101,13 @@ class Model:
         ]
         plain = not gemm.epilogue and gemm.dtypes[-1] == gemm.dtypes[0]
         self._store = c.stored_line * e.lines + c.stored_sector * e.sectors
-        self._store += c.stored_element + (not plain) * c.general
+        self._store += c.stored_element + c.stored_byte * size + (not plain) * c.general
         self._partial = c.stored_line / 32 + c.stored_sector * size / _SECTOR + c.stored_element
         moved = self._elements * _bytes(e, DTYPES[gemm.dtypes[-1]].size, c.wasted_store)
         a_bytes, b_bytes = (_bytes(each, size, c.wasted_load) for each in (a, b))
         moved += sum(count * k * (m * a_bytes + n * b_bytes) for count, m, n, k in self._kinds)
         self._moving = moved / c.memory_bytes_per_cycle
+        self._moving += _cost.cut_seconds(gemm) * c.cycles_per_second
 
     def best(self) -> tuple[float, Cut]:
         return min(((self.seconds(cut), cut) for cut in self._cuts()), key=lambda pair: pair[0])

@@ -296,7 +296,18 @@ class Small(Params, frozen=True, tag_field="core", tag="small"):
 
 
 CudaParams = (
-    Gather | Tma | TmaS8 | TmaFp8 | Dmma | Skinny | Panels | Stacks | Small | Box | Direct | ComplexTiles
+    Gather
+    | Tma
+    | TmaS8
+    | TmaFp8
+    | Dmma
+    | Skinny
+    | Panels
+    | Stacks
+    | Small
+    | Box
+    | Direct
+    | ComplexTiles
 )
 
 

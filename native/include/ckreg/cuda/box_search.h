@@ -141,6 +141,8 @@ struct Costs {
   // For a tensor that stays in L2, one that is loaded, and one that is stored.
   double run[3] = {1, 3, 5}, byte[3] = {0.02, 0.04, 0.07}, split_sector = 1;
   double half_block = 2, wide_block = 6, unit_step = 2, round_step = 20, tail = 0.5, waiting = 1;
+  // Narrow loads pass through L1, of which the largest boxes leave almost nothing.
+  double starved_move = 0.1, starved_run = 2;
 };
 
 // Infinity for a box that does not fit.
@@ -156,7 +158,7 @@ inline double cost(const Shape& shape, int multiprocessors, const Costs& c) {
   const int64_t units = batches * ceil_div(m, kUnit) * ceil_div(n, kUnit);
   if (ragged > kMostRagged || (chunks > 1 && units > kWarps)) return INFINITY;
 
-  double moving[3], bytes = 4 * (batches + m + n + 2 * kUnit);
+  double moving[3], narrow = 0, bytes = 4 * (batches + m + n + 2 * kUnit);
   for (int tensor = 0; tensor < 3; ++tensor) {
     const int size = shape.sizes[tensor], width = shape.width(tensor) * size;
     double volume = size, run = size, reach = 0, whole = size;
@@ -183,9 +185,13 @@ inline double cost(const Shape& shape, int multiprocessors, const Costs& c) {
     moving[tensor] = stays ? 0
                            : moves * each_move + runs * (each_run + shifts * c.shifted_run) +
                                  volume * c.byte[kind];
+    if (tensor != kResult && !stays && width < 16)
+      narrow += moves * c.starved_move + runs * c.starved_run;
   }
   const int resident = blocks_for(shape.size, chunks > 1);
   if (bytes > 225 * 1024 / resident - 2048) return INFINITY;
+
+  if (bytes > 196 * 1024 / resident - 2048) moving[kA] += narrow;
 
   const double blocks = batches * ceil_div(m, 16) * ceil_div(n, 16);  // of 16 x 16
   const double steps = ceil_div(shape.span(kK), depth_step(shape.size));
