@@ -68,12 +68,14 @@ Workload = Einsum | Experts
 
 @dataclass(frozen=True)
 class Result:
-    """Times are in seconds. `chosen` has the instance behind OURS and OWN."""
+    """Times are in seconds. `chosen` has the instance behind OURS and OWN, and `permuted` the
+    peers whose result is not contiguous, as ckreg's must be."""
 
     workload: Workload
     times: dict[str, float]
     peers: list[str]
     chosen: dict[str, str]
+    permuted: list[str]
     instances: list[str] = field(default_factory=list)
 
     @property
@@ -105,16 +107,19 @@ def contest(workload: Workload, device: str, instances: bool = False, rounds: in
     launches = {name: replayable(launch, device) for name, launch in launches.items()}
     expected = torch.as_tensor(calls.reference())
     limit = _TOLERANCE[workload.dtype] * expected.abs().max()
+    permuted = []
     for name, launch in launches.items():
         # A peer may round its partial sums, which only makes it faster.
         slack = 10 if name in calls.peers else 1
-        if not (error := (torch.as_tensor(launch()) - expected).abs().max()) <= slack * limit:
+        result = torch.as_tensor(launch())
+        if not (error := (result - expected).abs().max()) <= slack * limit:
             raise ArithmeticError(f"{name} is wrong by {error:.2g} on {workload}")
-    del expected
+        permuted += [] if result.is_contiguous() else [name]
+    del expected, result
     times = medians(launches, device, rounds)
     times[ranked[0]] = times[OURS]
     times[OWN] = times[chosen[OWN]]
-    return Result(workload, times, list(calls.peers), chosen, ranked if instances else [])
+    return Result(workload, times, list(calls.peers), chosen, permuted, ranked if instances else [])
 
 
 def _random(shape: Sequence[int], dtype: str, device: str, view: View = View()) -> torch.Tensor:  # noqa: B008
@@ -220,8 +225,9 @@ def row(result: Result, label: str) -> str:
         id.removeprefix("wmma_").partition("/")[2] for id in result.chosen.values()
     )
     vendor = "vendor: " * result.chosen[OURS].startswith("vendor/")
+    peer = result.peer + ", permuted" * (result.peer in result.permuted)
     cells = [
-        *(label, result.workload.dtype, f"{result.peer} {times[result.peer]}", times[OURS]),
+        *(label, result.workload.dtype, f"{peer} {times[result.peer]}", times[OURS]),
         *(f"{result.speed_up(name):.2f}" for name in (OURS, OWN)),
         vendor + ", then ".join(chosen),
     ]
@@ -243,5 +249,11 @@ def summary(results: Sequence[Result]) -> str:
         lines.append(
             f"{name}, on {len(results)}: geometric mean {mean:.2f}, worst {min(speed_ups):.2f}; "
             + slow
+        )
+    alike = [result.speed_up() for result in results if result.peer not in result.permuted]
+    if 0 < len(alike) < len(results):
+        lines.append(
+            f"{OURS}, on the {len(alike)} whose peer's result is contiguous too: "
+            f"worst {min(alike):.2f}; {sum(s < 0.8 for s in alike)} under 0.8"
         )
     return "\n".join(lines)

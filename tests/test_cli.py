@@ -35,7 +35,7 @@ def test_list_and_its_filters(cli, report):
     hopper = report("list", "--family", "XDL_grouped", "--target", "SM_90a")
     assert [each["id"] for each in hopper] == [i for i in ids if "xdl_grouped/sm_90a/" in i]
     filtered = ("list", "--family", "xdl_grouped", "--target", "sm_90a", "--dtype")
-    wide = [each for each in hopper if each["id"].endswith(("dmma-128x128", "staged"))]
+    wide = [each for each in hopper if re.search("/(dmma|skinny|staged)", each["id"])]
     narrow = [each for each in hopper if not re.search("/(dmma|s8|fp8|complex)", each["id"])]
     assert report(*filtered, "bf16") == narrow
     assert report(*filtered, "float64") == wide != []

@@ -1,7 +1,9 @@
 """Hopper's ways around the copy engine's rules: the skinny core, and unaligned results."""
 
+import re
+
 import pytest
-from support import assert_right
+from support import assert_right, factory
 from test_nvidia_cores import FOLDED, assert_takes_and_is_right, grouped, product, verdict
 
 from ckreg import Storage
@@ -81,3 +83,18 @@ def test_skinny_says_why_it_refuses(problem, reason):
 )
 def test_a_result_that_the_copy_engine_cannot_store(make, epilogue):
     assert_right(make(epilogue=epilogue), "cuda")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k", "core"),
+    [
+        ("bfloat16", [2, 0, 1] * 4, 5000, 3333, "skinny"),
+        ("float32", [3, 1] * 4, 4000, 4000, "skinny"),
+        ("bfloat16", [2, 0, 1] * 4, 5000, 3328, "decode|share"),
+        ("bfloat16", [300] * 20, 2801, 3008, "share|alternate"),
+    ],
+)
+def test_unaligned_experts_are_not_copied(dtype, m, n, k, core):
+    problem = FixedNK(dtype=dtype, layout="RCR", m=m, n=n, k=k)
+    chosen, _ = factory().explain(problem.describe("cuda"), "sm_90a")[0]
+    assert re.search(core, chosen.id)

@@ -31,7 +31,7 @@ def test_dtypes_layouts_and_steps_rule_instances_out():
     assert names(**hopper, dtype="float16", layout="RCR", epilogue=["add"]) == every - fp8
     assert names(**hopper, dtype="float16", a_format="fp8", epilogue=["add"]) == fp8 != set()
     assert names(**hopper, epilogue=["gelu"]) - wide == every - {"small-128x64x64"} != every
-    assert names(**hopper, dtype=np.float32) == wide
+    assert names(**hopper, dtype=np.float32) == wide | {"skinny-32x64"}
     assert names(**hopper, dtype="complex64") == {"complex"} < names(**hopper, layout="RCR")
     assert names(**hopper, dtype="int8") == integer | {"staged"}
     assert names(**hopper, dtype={"a": "BF16", "b": "int8"}) == {"gather-128x128", "staged"}

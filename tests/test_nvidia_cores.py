@@ -290,3 +290,13 @@ def test_a_very_long_sum_does_not_shrink(torch, dtype):
     def _(instance):
         e = ckreg.contract("ij,jk->i", a, b, instance=instance.id)
         assert abs((e.double() / expected).mean().item() - 1) < 4e-3
+
+
+def test_no_core_sums_millions_of_16_bit_terms_in_one_chain():
+    argument = product("float16", "mk,nk->mn", 2048, 2**21, 2048).describe("cuda")
+    splits = {}
+    for instance, support in factory().explain(argument, "sm_90a"):
+        if support and not instance.id.endswith("staged"):
+            gemm = instance.implementation.gemm(argument)
+            splits[instance.id] = instance.params.arranged(gemm, HOPPER).k_batch
+    assert set(splits.values()) == {8}, splits

@@ -106,15 +106,15 @@ def test_explain_says_when_only_a_catch_all_is_left():
 
 
 @pytest.mark.parametrize(
-    ("k", "target", "fell"),
+    ("m", "target", "fell"),
     [
         (64, "sm_90a", False),
         (63, "sm_90a", True),
         (63, None, False),  # the instances that refuse differ only in their dtype
     ],
 )
-def test_falling_to_a_first_party_catch_all(k, target, fell):
-    argument = ckreg.GroupedGemm([whole((64, k))], [whole((k, 64))])
+def test_falling_to_a_first_party_catch_all(m, target, fell):
+    argument = ckreg.GroupedGemm([whole((64, m)).T], [whole((64, 64))])
     assert factory().explain(argument, target)[0][1].fell_to_catch_all == fell
 
 
