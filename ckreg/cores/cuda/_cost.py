@@ -30,7 +30,7 @@ PANEL_BYTES = 24 * 2**20  # at most, for each panel; L2 then holds much of a pai
 LONGEST_CHAIN = 2**18
 
 _STACK_HEIGHT = 16
-_SECTOR, _TYPICAL_SIDE = 32, 128
+_SECTOR, _TYPICAL_SIDE, _RUN = 32, 128, 8
 _LEAST_STEPS_IN_A_SPLIT = 8
 _CONSTANTS = Constants(Path(__file__).with_name("constants.json"))
 
@@ -125,7 +125,8 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
         converting * tiling.n / _tma.BOX,
     )
     plain = gemm.a_format and gemm.dtypes[-1] == "float32" and not gemm.epilogue
-    element = c.partial_element if ways > 1 or plain else c.general_element
+    general = c.general_element * general_slowness(_tma.boxed(gemm))
+    element = c.partial_element if ways > 1 or plain else general
     if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
         element = c.hot_element + activated * c.activated_element
@@ -158,7 +159,7 @@ def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
         busy = busy + c.gather_fragment * (tiling.m + tiling.n)
     waiting = c.gather_step + c.gather_latency * (params.stages == 1)
     hot = ways > 1 or (target == "sm_90a" and _tma.stores_hot(gemm))
-    element = c.gather_hot_element if hot else c.gather_element
+    element = c.gather_hot_element if hot else c.gather_element * general_slowness(gemm)
     busy = tiles.steps * busy + element * tiles.rows * tiles.columns
     alone = busy + tiles.steps * waiting + c.gather_tile
     each = _overlapped(c.smoothness, busy, alone / tiling.blocks)
@@ -237,6 +238,15 @@ def lone_seconds(gemm: Gemm) -> float:
         lost = between / (between + c.lone_kept)
         seconds += repeats * (c.lone_store + lost * c.lone_lost if written else lost * c.lone_load)
     return float(seconds)
+
+
+def general_slowness(gemm: Gemm) -> float:
+    """The general epilogue's runs never cross the end of a mode. See StoreOrder in epilogue.cuh."""
+    m, n = (gemm.modes(axis).start for axis in (M, N))
+    along_m, along_n = (abs(int(gemm.strides[0, -1, mode])) or math.inf for mode in (m, n))
+    axis, mode = (M, m) if along_m < along_n else (N, n)
+    run = _RUN if gemm.ranks[axis] == 1 else math.gcd(int(gemm.extents[0, mode]), _RUN)
+    return float(1 + _CONSTANTS.on(gemm.device).short_run * (_RUN / run - 1))
 
 
 def cut_seconds(gemm: Gemm) -> float:

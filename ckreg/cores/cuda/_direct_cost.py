@@ -48,6 +48,7 @@ def seconds(gemm: Gemm, multiprocessors: int) -> float:
     moving += excess * work.written
     times = moving / c.bytes_per_second, working / multiprocessors
     both = sum(time**c.smoothness for time in times) ** (1 / c.smoothness)
+    both *= 1 + c.mode * max(sum(gemm.ranks) - 4, 0) / work.size
     return float(c.start + c.second_pass * work.split + both)
 
 

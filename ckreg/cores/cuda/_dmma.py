@@ -101,7 +101,8 @@ class Model:
         ]
         plain = not gemm.epilogue and gemm.dtypes[-1] == gemm.dtypes[0]
         self._store = c.stored_line * e.lines + c.stored_sector * e.sectors
-        self._store += c.stored_element + c.stored_byte * size + (not plain) * c.general
+        self._store += c.stored_element + c.stored_byte * size
+        self._store += 0 if plain else c.general * _cost.general_slowness(gemm)
         self._partial = c.stored_line / 32 + c.stored_sector * size / _SECTOR + c.stored_element
         moved = self._elements * _bytes(e, DTYPES[gemm.dtypes[-1]].size, c.wasted_store)
         a_bytes, b_bytes = (_bytes(each, size, c.wasted_load) for each in (a, b))
