@@ -183,16 +183,6 @@ def test_padding_never_holds_a_neighbour_or_an_earlier_launch(dtype, order):
             assert_equal(out, wide(x) @ wide(w))
 
 
-def test_only_the_paired_instances_take_subnormals_for_zero():
-    a, b = np.full((1, 2), 2.0**-130, bfloat16), np.full((2, 1), 2.0**100, bfloat16)
-    argument = ckreg.GroupedGemm([a], [b])
-
-    @for_each_instance(argument)
-    def _(instance):
-        paired = instance.target.name == "cpu-avx512bf16"
-        assert wide(instance.launch(argument)[0]).item() in (2.0**-29, *[0] * paired)
-
-
 @pytest.mark.parametrize("model", ["AMD EPYC (26/2)", "Intel(R) Xeon(R) (6/106)"])
 def test_full_rate_avx512_is_chosen_even_where_avx2_pads_less(monkeypatch, model):
     monkeypatch.setattr(_cost, "device_model", lambda device: model)

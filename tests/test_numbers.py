@@ -101,6 +101,23 @@ def test_so_do_subnormal_sums(device, rows):
     assert_all_give(arguments, (a @ b).astype(np.float32))
 
 
+@pytest.mark.parametrize("source", ["products", "first_products", "bias", "wide_bias"])
+@pytest.mark.parametrize("epilogue", [["add"], ["add", "relu"]], ids=["straight", "buffered"])
+def test_a_subnormal_bfloat16_result_is_kept(source, epilogue):
+    k = 3000 if source == "first_products" else 40
+    a, b, bias = np.zeros((70, k)), np.ones((k, 100)), np.zeros(100)
+    if source.endswith("products"):
+        a[:, 0], b[0] = 2.0**-65, 2.0**-65
+    else:
+        bias[37] = 2.0**-130 if source == "bias" else 1.5 * 2.0**-134
+    d = bias.astype(np.float32 if source == "wide_bias" else bfloat16)
+    operands = a.astype(bfloat16), b.astype(bfloat16)
+    argument = ckreg.Contraction("mk,kn->mn", *operands, ds=[d], epilogue=epilogue)
+    expected = (a @ b + bias).astype(bfloat16)
+    assert expected.any()
+    assert_all_give([argument], expected)
+
+
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 @pytest.mark.parametrize("rows", [3, 20, 110])
 def test_one_subnormal_anywhere_counts(orders, rows):

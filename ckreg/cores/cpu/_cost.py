@@ -152,7 +152,8 @@ class Costs:
         model = device_model("cpu")
         if "avx512" in isa and "AMD" in model and _ZEN_4_FAMILY in model:
             self._rate /= c.zen_4_slowdown
-        if isa == "cpu-avx512bf16":
+        self._paired = isa == "cpu-avx512bf16"
+        if self._paired:
             self._words = self._streamed_words = typical.k / 2
             self._in_place = True
             if "AMD" not in model:
@@ -243,6 +244,7 @@ class Costs:
         if e.inner.first:
             straight = e.inner.length == math.inf or e.inner.length % lanes == 0
             each = 0 if straight else c.store_vector + c.store_run * lanes / e.inner.length
+            each += c.narrowing * (e.itemsize == 2 and not self._paired)
         elif turned >= _SHORTEST_RUN:
             each = c.store_vector + (c.store_run + c.store_turned) * max(1, lanes / turned)
         else:

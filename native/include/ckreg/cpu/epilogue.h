@@ -12,14 +12,15 @@ CKREG_INLINE int all_members(const Tile& tile, const Operand& operand) {
   return tile.problem->members(operand.axis == kM ? kA : kB);
 }
 
-// Whether sums may go from registers to E: they need no conversion and at most one row added to
-// them, and each vector of them is contiguous there.
+// Whether sums may go from registers to E: they need at most one row added to them and no
+// conversion but a quick one, and each vector of them is contiguous there.
 template <class T>
 CKREG_INLINE bool can_store_directly(const Tile& tile, const Matrix& e) {
   const Problem& problem = *tile.problem;
   const bool only_bias = problem.step_count() == 1 && problem.epilogue()->op == Op::add &&
                          tile.group.modes(problem.first_d(), tile.left.axis).broadcast();
-  return (problem.step_count() == 0 || only_bias) && e.type == kOwnType<T> &&
+  const bool typed = e.type == kOwnType<T> || (kPaired && e.type == DType::bf16);
+  return (problem.step_count() == 0 || only_bias) && typed &&
          tile.left.members + tile.right.members == problem.first_d() &&
          (is_contiguous(e.columns) ||
           (e.columns.stride[0] == 1 && e.columns.extent[0] % kLanes<T> == 0));

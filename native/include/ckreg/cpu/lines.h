@@ -1,8 +1,8 @@
 // Copies between a block of any tensor and rows of T in scratch memory.
 #pragma once
 
-#include "ckreg/cpu/convert.h"
 #include "ckreg/cpu/tile.h"
+#include "ckreg/cpu/words.h"
 
 namespace ckreg::cpu::inline CKREG_ISA {
 
@@ -163,7 +163,13 @@ CKREG_INLINE void store_run(Storage<kType>* base, int64_t stride, int64_t length
     // A ragged last vector overlaps the one before it.
     for (int64_t line = 0, last = length - kLanes<T>; line < count; ++line, from += pitch) {
       Storage<kType>* const to = base + offsets[line];
-      for (int64_t i = 0; i < last; i = in_scalar(i + kLanes<T>))
+      int64_t i = 0;
+#if CKREG_PAIRED
+      if constexpr (kType == DType::bf16 && kSame<T, float>)
+        for (; i + kLanes<T> <= last; i += 2 * kLanes<T>)
+          store(to + i, pair_along(load(from + i), load(from + i + kLanes<T>)));
+#endif
+      for (; i < last; i = in_scalar(i + kLanes<T>))
         store_narrowed<T, kType>(to + i, load(from + i));
       store_narrowed<T, kType>(to + last, load(from + last));
     }

@@ -32,6 +32,7 @@ struct MicroTile {
   const int64_t* to_rows;
   const int64_t* to_vectors;
   int last_lanes;  // to write, of the last vector in each row
+  bool rounds;     // whether `to` is really of bfloat16, which only pairs allow
 
   Request *requests, *requests_end;  // the kernel advances the first
   int64_t request_spacing;           // in elements of the panel
@@ -87,6 +88,25 @@ void microkernel(MicroTile<T>& tile) {
     each([&](int i, int j) { sums[i][j] += load(earlier + i * pitch + column(j)); });
   }
   if (const T* bias = tile.bias) each([&](int i, int j) { sums[i][j] += load(bias + column(j)); });
+
+  if constexpr (kPaired) {
+    if (tile.rounds) {
+      uint16_t* to[kVectors];
+      CKREG_UNROLL
+      for (int j = 0; j < kVectors; ++j)
+        to[j] = reinterpret_cast<uint16_t*>(tile.to) + tile.to_vectors[j];
+      const int last_lanes = tile.last_lanes;
+      CKREG_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const int64_t row = tile.to_rows[i];
+        CKREG_UNROLL
+        for (int j = 0; j < kVectors - 1; ++j)
+          store_sums<kExact>(to[j] + row, sums[i][j], kLanes<T>);
+        store_sums<kExact>(to[kVectors - 1] + row, sums[i][kVectors - 1], last_lanes);
+      }
+      return;
+    }
+  }
 
   T* to[kVectors];
   CKREG_UNROLL

@@ -141,6 +141,12 @@ class PackedTile {
                            !stores_transposed<T>(e_) &&
                            band_rows_ * tile_.pitch() * int64_t(sizeof(T)) > kSumBytes;
     aim_columns(to_e);
+    micro.rounds = to_e && e_.type != kOwnType<T>;
+    // Tiny terms from before, or in the bias, could leave a subnormal for the quick rounding.
+    if (stage.starts()) had_tiny_terms_ = false;
+    Watch added;
+    if (micro.rounds && bias_) added.see_addends(bias_, tile_.columns.size());
+    const bool rounds_exactly = micro.rounds && (had_tiny_terms_ || added.needs_exact());
     for (Range band = band_at(tile_.rows.begin), next; band.size(); band = next) {
       next = band_at(band.end);
       left_.load(tile_, left, band, stage.depth, scratch_);
@@ -149,7 +155,8 @@ class PackedTile {
       take_prefetches(band, micro);
       micro.left = left_.base;
       micro.left_step = left_.step;
-      const bool exact = right.needs_exact() || left_.watch.needs_exact();
+      const bool exact = right.needs_exact() || left_.watch.needs_exact() || rounds_exactly;
+      had_tiny_terms_ |= exact;
       T* const sums = sums_of(band, stage.batch - stage.tile->batch);
       for (int64_t row = 0, rows; row < band.size(); row += rows) {
         rows = strip_rows(band.size() - row);
@@ -294,7 +301,7 @@ class PackedTile {
   const bool across_panels_, right_in_place_;
   Band<T> left_;
   const int64_t band_rows_;
-  bool prefetching_ = false;
+  bool prefetching_ = false, had_tiny_terms_ = false;
   RequestQueue for_band_, for_right_;
   T *right_ = nullptr, *bias_ = nullptr;
   int aimed_at_e_ = -1;

@@ -59,6 +59,14 @@ class Watch {
     if (count) see(load_first<Vec<float>>(from, count * sizeof(float)));
   }
 
+  // Of a line of float32 that is added to the sums, and is padded to whole vectors.
+  CKREG_INLINE void see_addends(const float* from, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLanes<float>) {
+      const auto x = load_as<Vec<uint32_t>>(from + i);
+      see(bits_as<Vec<float>>(x << 1 ? (x & 0xffff0000) | 0x10000 : x));
+    }
+  }
+
   CKREG_INLINE bool needs_exact() const {
     return _mm512_cmplt_epu16_mask(bits_as<__m512i>(least_),
                                    _mm512_set1_epi16(((127 - 56) << 8) - 1));
@@ -67,6 +75,13 @@ class Watch {
  private:
   Vec<uint16_t> least_ = ~Vec<uint16_t>{};
 };
+
+// As bfloat16. Unless kExact, no sum may be subnormal.
+template <bool kExact>
+CKREG_INLINE void store_sums(uint16_t* to, Vec<float> sums, int count) {
+  const auto rounded = kExact ? to_bfloat16(sums) : bits_as<Halves>(_mm512_cvtneps_pbh(sums));
+  _mm256_mask_storeu_epi16(to, (1 << count) - 1, bits_as<__m256i>(rounded));
+}
 
 constexpr int halves_in_turn(int lane) { return lane / 2 + lane % 2 * kLanes<float>; }
 
@@ -147,8 +162,12 @@ CKREG_INLINE V multiply_words(V a, V b, V sums) {
   return multiply_add(a, b, sums);
 }
 
+template <bool kExact>
+void store_sums(auto...);
+
 struct Watch {
   CKREG_INLINE void see(auto...) {}
+  CKREG_INLINE void see_addends(auto...) {}
   CKREG_INLINE bool needs_exact() const { return false; }
 };
 
