@@ -94,10 +94,9 @@ class _Calls(NamedTuple):
 
 
 def contest(workload: Workload, device: str, instances: bool = False, rounds: int = 0) -> Result:
-    torch.manual_seed(0)
     if device != "cpu" and torch.cuda.memory_reserved() > _MOST_RESERVED:
         torch.cuda.empty_cache()  # the pools of earlier graphs, which a capture cannot free
-    calls = (_einsum if isinstance(workload, Einsum) else _experts)(workload, device)
+    calls, expected = _draw(workload, device)
     ranked = [each.id for each in ckreg.default_factory().resolve(calls.argument)]
     chosen = {OURS: ranked[0], OWN: next(id for id in ranked if not id.startswith("vendor/"))}
     pins = {OURS: None} | {id: id for id in (ranked if instances else [chosen[OWN]])}
@@ -105,7 +104,6 @@ def contest(workload: Workload, device: str, instances: bool = False, rounds: in
 
     launches = {name: lambda id=id: calls.ours(id) for name, id in pins.items()} | calls.peers
     launches = {name: replayable(launch, device) for name, launch in launches.items()}
-    expected = torch.as_tensor(calls.reference())
     limit = _TOLERANCE[workload.dtype] * expected.abs().max()
     permuted = []
     for name, launch in launches.items():
@@ -120,6 +118,18 @@ def contest(workload: Workload, device: str, instances: bool = False, rounds: in
     times[ranked[0]] = times[OURS]
     times[OWN] = times[chosen[OWN]]
     return Result(workload, times, list(calls.peers), chosen, permuted, ranked if instances else [])
+
+
+def _draw(workload: Workload, device: str) -> tuple[_Calls, torch.Tensor]:
+    """Errors are judged by the result's size, so a lone sum that cancels is drawn again."""
+    lone = isinstance(workload, Einsum) and workload.spec.endswith("->")
+    usual = math.sqrt(math.prod(workload.sizes.values())) / 3 if lone else 0
+    for seed in itertools.count():
+        torch.manual_seed(seed)
+        calls = (_einsum if isinstance(workload, Einsum) else _experts)(workload, device)
+        expected = torch.as_tensor(calls.reference())
+        if not lone or expected.abs() >= usual / 4:
+            return calls, expected
 
 
 def _random(shape: Sequence[int], dtype: str, device: str, view: View = View()) -> torch.Tensor:  # noqa: B008
