@@ -28,7 +28,12 @@ from support import (
 import ckreg
 from ckreg.checking._samples import samples
 from ckreg.checking._trial import Trial
-from ckreg.problems import BUILT_IN, ContractionProblem, GroupedGemmFixedNKProblem
+from ckreg.problems import (
+    BUILT_IN,
+    ContractionProblem,
+    GroupedGemmFixedNKProblem,
+    GroupedGemmProblem,
+)
 
 each_kind = pytest.mark.parametrize("schema", BUILT_IN, ids=lambda schema: schema.operation.kind)
 
@@ -264,6 +269,16 @@ def test_every_target_has_an_estimate_and_a_workspace(schema):
             else:
                 assert 0 < family.estimate(argument) < 10
             assert family.workspace_bytes(argument) < 2**28
+
+
+def test_a_loop_over_groups_on_a_gpu_is_charged_the_hosts_time():
+    sizes = {"dtype": "bfloat16", "m": [64] * 100, "n": 64, "k": 64}
+    for problem in (
+        GroupedGemmProblem(**sizes),
+        GroupedGemmFixedNKProblem(**sizes, offsets_on="host"),
+    ):
+        argument = problem.describe("cuda")
+        assert vendor(argument.kind, "cuda").implementation.estimate(argument) >= 100 * 4e-5
 
 
 def test_offsets_on_the_device_make_it_the_last_resort():

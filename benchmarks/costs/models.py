@@ -161,7 +161,7 @@ def _pretending(machine: Machine) -> Iterator[None]:
         for name, module in list(sys.modules.items()):
             if name.endswith("ckreg_vendor._family"):  # or the fit would cancel its handicap
                 stack.enter_context(mock.patch.dict(module.HANDICAP, cpu=(1, 0), cuda=(1, 0)))
-                stack.enter_context(mock.patch.dict(module.HOST_SECONDS, cuda=(0, 0)))
+                stack.enter_context(mock.patch.dict(module.HOST_SECONDS, cuda=0))
         for name, answer in answers.items():
             real = getattr(_cards, name)
             for module in list(sys.modules.values()):
