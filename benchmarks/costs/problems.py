@@ -36,6 +36,7 @@ class _Draw:
         kinds: list[Callable[[], Fields]] = [
             *(self.prefill, self.prefill, self.decode, self.decode, self.weight_gradient),
             *(self.like_groups, self.unlike_groups, self.small_groups, self.adapters),
+            self.sequences,
             *(self.matrices, self.matrices, self.projection, self.attention, self.long_k),
             *(self.modes, self.modes, self.tensor_times_matrix),
             *(self.tiny_batches, self.matrix_vector, self.dots, self.no_sum),
@@ -186,6 +187,13 @@ class _Draw:
         ranks = [self.random.choice([8, 16, 32, 64]) for _ in groups]
         n, k = (ranks, width) if self.chance(0.5) else (width, ranks)
         return self.grouped(m=[self.count(1, 2048) for _ in groups], n=n, k=k)
+
+    def sequences(self) -> Fields:
+        """Attention's scores or values, for sequences of unlike lengths."""
+        longest, head = self.count(128, self.longest // 4), self.size(32, 256)
+        lengths = [self.size(longest // 8, longest) for _ in range(self.count(4, 128))]
+        n, k = (lengths, head) if self.chance(0.7) else (head, lengths)
+        return self.grouped(m=lengths, n=n, k=k)
 
     def einsum(self, specs: str, **sizes: int) -> Fields:
         spec = self.random.choice(specs.split())
