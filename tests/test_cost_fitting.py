@@ -88,7 +88,7 @@ def test_written_constants_reach_only_their_hardware(monkeypatch, tmp_path, opti
         monkeypatch.setattr(_constants, "device_model", lambda device: model)
         return _constants.Constants(path).on("cpu")
 
-    measured, file = unmeasured("cpu", 16), tmp_path / "times.jsonl"
+    measured, file = unmeasured("cpu", 32), tmp_path / "times.jsonl"
     for entry in measured[0][0], *(record for _, record in measured):
         records.append(file, entry)
     before = values("Other")

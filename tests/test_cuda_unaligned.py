@@ -89,7 +89,7 @@ def test_a_result_that_the_copy_engine_cannot_store(make, epilogue):
     ("dtype", "m", "n", "k", "core"),
     [
         ("bfloat16", [2, 0, 1] * 4, 5000, 3333, "skinny"),
-        ("float32", [3, 1] * 4, 4000, 4000, "skinny"),
+        ("float32", [3, 1] * 4, 4000, 4001, "skinny"),
         ("bfloat16", [2, 0, 1] * 4, 5000, 3328, "decode|share"),
         ("bfloat16", [300] * 20, 2801, 3008, "share|alternate"),
     ],

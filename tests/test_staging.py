@@ -101,7 +101,9 @@ ODD_COLUMNS = [
 
 
 @pytest.mark.parametrize("problem", ODD_COLUMNS)
-def test_a_result_that_is_copied_leaves_by_the_copy_engine(problem):
+def test_a_result_that_is_copied_leaves_by_the_copy_engine(monkeypatch, problem):
+    # An unaligned store costs about as much as the copy, so either might be chosen.
+    monkeypatch.setattr(_tma, "stores_unaligned", lambda gemm: False)
     *_, product, copy = stages(problem, "sm_90a")
     assert copy.gemm.b_is_one and _tma.stores_hot(product.gemm)
 
