@@ -100,8 +100,9 @@ def chain_refusal(gemm: Gemm) -> str | None:
 
 def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
     c = _CONSTANTS.on(gemm.device)
-    ways = splits(_tma.boxed(gemm), tiling)
-    tiles = _Tiles(_tma.boxed(gemm), tiling, ways)
+    boxed = _tma.boxed(gemm)
+    ways = splits(boxed, tiling)
+    tiles = _Tiles(boxed, tiling, ways)
     in_turns, lines = params.consumers == "alternate", 2 if params.b_type == "quantized" else 1
     stored = gemm.b_format.name if gemm.b_format else params.b_type
     multiply, converting = c.multiply, c.widen_box if stored == "int8" else 0
@@ -125,13 +126,15 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
         converting * tiling.n / _tma.BOX,
     )
     plain = gemm.a_format and gemm.dtypes[-1] == "float32" and not gemm.epilogue
-    general = c.general_element * general_slowness(_tma.boxed(gemm))
-    element = c.partial_element if ways > 1 or plain else general
-    if ways == 1 and _tma.stores_hot(_tma.boxed(gemm)):
+    if ways > 1 or plain:
+        element = c.partial_element
+    elif _tma.stores_hot(boxed):
         activated = any(step.op in ("silu", "fast_gelu") for step in gemm.epilogue)
         element = c.hot_element + activated * c.activated_element
-    elif ways == 1 and _tma.stores_unaligned(_tma.boxed(gemm)):
+    elif _tma.stores_unaligned(boxed):
         element = c.unaligned_element * (c.unaligned_cramped if in_turns and tiling.m > 128 else 1)
+    else:
+        element = c.general_element * general_slowness(boxed)
     multiplying = tiles.steps * step + transposing
     storing = c.tile + element * tiles.height * tiles.columns
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
