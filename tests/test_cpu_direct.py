@@ -80,6 +80,35 @@ def test_every_register_block_and_edge(instances, spec, dtype):
         assert_exact(instances, ckreg.Contraction(spec, a, b, out=out), out, np.einsum(spec, a, b))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "spec",
+    ["ik,kn->in", "kn,kn->n", "ikn,ik->in", "in,kn->ik", "kn,kn->k", "kn,k->kn", "kn,kn->kn"],
+)
+def test_long_runs_with_every_count_of_rows_and_terms_and_every_edge(instances, spec, dtype):
+    for case in range(20):
+        sizes = {"i": 1 + case % 3, "k": 45 + case, "n": 2048 + 7 * case}
+        a, b, out = (fenced(whole(s, dtype, seed)) for seed, s in enumerate(shapes(spec, sizes)))
+        assert_exact(instances, ckreg.Contraction(spec, a, b, out=out), out, np.einsum(spec, a, b))
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16])
+@pytest.mark.parametrize("spec", ["ij,i->ij", "ij,ij->ij", "ij,j->ij"])
+def test_unsummed_16_bit_runs_of_every_length_round_once(instances, spec, dtype):
+    generator = np.random.default_rng(0)
+    for j in range(1, 100):
+        a, b, out = (
+            fenced(generator.standard_normal(s).astype(dtype))
+            for s in shapes(spec, {"i": 9, "j": j})
+        )
+        a[1, -1], a[2, 0] = np.inf, np.nan
+        for instance in instances:
+            instance.launch(ckreg.Contraction(spec, a, b, out=out))
+            expected = np.einsum(spec, a.astype(np.float32), b.astype(np.float32)).astype(dtype)
+            np.testing.assert_array_equal(wide(out), wide(expected))
+            out[...] = 0
+
+
 def viewed(source, shape, dtype):
     """Of any order in memory, and perhaps with a margin, a step or a reversed axis."""
     order = source.sample(range(len(shape)), len(shape))
@@ -180,6 +209,14 @@ def test_the_error_of_a_long_sum_does_not_grow_with_its_length(instances, spec, 
     for instance in instances:
         result = instance.launch(ckreg.Contraction(spec, a, b))
         np.testing.assert_allclose(result, k * float(a.flat[0]), rtol=1e-5)
+
+
+def test_nor_does_that_of_long_rows_that_are_added_in_memory(instances):
+    k, row = 2**16, np.full(2**16 + 2048, 0.1, np.float32)
+    rows = np.lib.stride_tricks.as_strided(row, (k, 2048), (4, 4))
+    for instance in instances:
+        result = instance.launch(ckreg.Contraction("kn,k->n", rows, np.ones(k, np.float32)))
+        np.testing.assert_allclose(result, k * float(row[0]), rtol=1e-5)
 
 
 @pytest.mark.parametrize(("spec", "sizes"), KINDS[:7], ids=str)

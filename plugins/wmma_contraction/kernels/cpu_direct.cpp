@@ -1,6 +1,7 @@
 // The direct core's kernel: tables for each shape of tile, and the walk over the tiles.
 #include <algorithm>
 #include <atomic>
+#include <bit>
 
 #include "ckreg/cpu/team.h"
 #include "ckreg/validate.h"
@@ -57,10 +58,14 @@ class DirectKernel final : public Kernel {
     for (int mode : tiling_.scheme.layouts[kSums]) sums_bytes_ *= tiling_.tile[mode];
     sums_bytes_ = round_up(sums_bytes_, kCacheLine);
     const double least = std::max(kCyclesPerTask, kCyclesPerSplitByte * sums_bytes_);
-    splits_ =
-        std::clamp<double>(tiling_.cycles / result_tiles_ / least, 1,
-                           std::clamp<int64_t>(kTasksWanted / result_tiles_, 1, depth_tiles_));
-    if (splits_ > 1 || depth_tiles_ > kLongestChain) tiling_.scheme.in_place[kSums] = false;
+    const int64_t most_splits = std::clamp<int64_t>(kTasksWanted / result_tiles_, 1, depth_tiles_);
+    // A power of two is shared evenly by the usual counts of threads.
+    splits_ = std::bit_floor<uint64_t>(
+        std::clamp<double>(tiling_.cycles / result_tiles_ / least, 1, most_splits));
+    // A sweep adds each term straight to the sums.
+    if (tiling_.scheme.sweeps())
+      chain_ = kMostAdditions / Blocking(nest_, routines, tiling_.scheme, tiling_.tile).depth;
+    if (splits_ > 1 || depth_tiles_ > chain_) tiling_.scheme.in_place[kSums] = false;
 
     shapes_.reserve(tiles.size());
     for (const Extents& tile : tiles) shapes_.emplace_back(nest_, routines, tiling_.scheme, tile);
@@ -131,7 +136,7 @@ class DirectKernel final : public Kernel {
     void sum(int64_t count, char* sums) {
       const bool in_place = k_.tiling_.scheme.in_place[kSums];
       add_chain(count, in_place ? cursor(k_.nest_.e()) : Cursor{sums, 0});
-      while ((count -= kLongestChain) > 0) {
+      while ((count -= k_.chain_) > 0) {
         advance();
         add_chain(count, {buffer(kTerm), 0});
         add(sums, buffer(kTerm));
@@ -161,7 +166,7 @@ class DirectKernel final : public Kernel {
 
     void add_chain(int64_t count, Cursor sums) {
       const Scheme& scheme = k_.tiling_.scheme;
-      for (int64_t i = 0; i < std::min(count, kLongestChain); ++i) {
+      for (int64_t i = 0; i < std::min(count, k_.chain_); ++i) {
         if (i) advance();
         const Cursor x = operand(scheme.x), y = operand(scheme.y);
         for (const Patch& patch : shape().patches) patch.routine(patch, x, y, sums, i > 0);
@@ -185,7 +190,7 @@ class DirectKernel final : public Kernel {
         offset += index_[i] * stride;
       }
       return {reinterpret_cast<char*>(addresses_[tensor]) + k_.nest_.origins[tensor] + offset,
-              k_.nest_.prefetches ? ahead : 0};
+              k_.nest_.prefetches && !k_.tiling_.scheme.is_streamed(tensor) ? ahead : 0};
     }
 
     void move(int tensor, char* to) const {
@@ -224,7 +229,7 @@ class DirectKernel final : public Kernel {
   std::vector<TileLoop> loops_;  // the innermost first
   std::vector<Shape> shapes_;    // by the bits of the loops that are at a shorter tile
   int shape_bits_[2] = {};       // those that bear on each operand's buffer
-  int64_t depth_tiles_ = 1, result_tiles_ = 1, splits_, sums_bytes_;
+  int64_t depth_tiles_ = 1, result_tiles_ = 1, chain_ = kLongestChain, splits_, sums_bytes_;
 };
 
 }  // namespace

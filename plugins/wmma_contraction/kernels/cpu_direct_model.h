@@ -34,8 +34,12 @@ constexpr double kStraddling = 0.8;       // the further loads for a vector that
 constexpr double kOverlapped = 0.15;      // the hidden share of the shorter of work and traffic
 constexpr int kMostStreams = 32;
 
+constexpr double kStreamed = 0.65;         // the factor on the traffic of a tensor that is streamed
+constexpr double kStreamStartBytes = 800;  // what it costs to start one of its runs
+constexpr double kSweptBytes = 32 << 10;   // of sums. Longer runs gain little, and leave few tasks
+
 constexpr double kTileBytes = 192 << 10;  // so that this tile and the next fit in the L2 cache
-constexpr int64_t kMostAdditions = 512;   // in one register, which bounds their error
+constexpr double kStreamedTileBytes = 256 << 10;  // more would make the tasks coarse
 constexpr int64_t kLongestTable = 1024;
 constexpr int kMostUneven = 4;  // modes whose last tile is shorter. Each doubles the tables
 
@@ -63,6 +67,7 @@ class Model {
     if (blocking.depth * (scheme_.dots ? blocking.vectors : 1) > kMostAdditions ||
         std::max(blocking.rows, blocking.repeats) > kLongestTable)
       return INFINITY;
+    if (scheme_.sweeps() && blocking.rows * blocking.lanes * size_ > kSweptBytes) return INFINITY;
 
     double tiles = 1, filled = 1;
     int uneven = 0;
@@ -85,6 +90,10 @@ class Model {
       const int buffer = std::min(tensor, kSums);
       double bytes = size_;
       for (int mode : scheme_.layouts[buffer]) bytes *= tile[mode];
+      if (scheme_.is_streamed(tensor) && tensor <= kB) {
+        if (bytes > kStreamedTileBytes) return INFINITY;
+        continue;
+      }
       if (bytes > kBufferBytes) return INFINITY;
       const double visits = 1 / stay(tensor <= kB ? tensor : nest_.e());
       if (tensor <= buffer) held += bytes;
@@ -99,7 +108,8 @@ class Model {
     // And what is prefetched for the next one no longer stays there.
     const double evicted = nest_.prefetches * std::clamp(held / kAheadBytes - 1, 0.0, 1.0);
     for (int tensor = 0; tensor <= nest_.e(); ++tensor)
-      traffic += reading(tile, tensor, tiles, evicted);
+      traffic += scheme_.is_streamed(tensor) ? streaming(tile, tensor, tiles)
+                                             : reading(tile, tensor, tiles, evicted);
     work *= tiles;
     const double both = work + traffic - kOverlapped * std::min(work, traffic);
     return tiles * kTileCycles + (1 - kFilled + kFilled * filled) * both;
@@ -114,7 +124,8 @@ class Model {
     const double load = 2.6 + straddling;
     if (scheme_.runs) {
       const double edge = !routines_.masks && b.lanes % routines_.lanes ? 3 : 0;
-      return b.repeats * (2.5 + edge + b.vectors * (1 + straddling));
+      const double vector = scheme_.halves ? 3 : 1 + straddling;
+      return b.repeats * (2.5 + edge + b.vectors * vector);
     }
     if (scheme_.dots) {
       const auto block = [&](double repeats) {
@@ -125,6 +136,11 @@ class Model {
       };
       return row_blocks *
              (b.repeats / kDotRepeats * block(kDotRepeats) + b.repeats % kDotRepeats * block(1));
+    }
+    if (scheme_.streams) {
+      const double vector = (1 + scheme_.pairs) * load / 2 * b.depth;
+      const double sweep = 12 + 3 * rows + b.vectors * rows * (1.5 + straddling);
+      return b.repeats * (b.vectors * vector + ceil_div(b.depth, kSweptTerms) * sweep);
     }
     const double blocks = ceil_div(b.vectors, b.block_vectors), vectors = b.vectors / blocks;
     const bool spills = row_blocks > 1 && b.depth * b.lanes * size_ > kL1Bytes * 0.75;
@@ -186,6 +202,28 @@ class Model {
     // Along a long run, the processor brings what was evicted back in time.
     const double again = 1 + kEvicted * evicted / (1 + run / kAheadBytes);
     return again * (near + far * slowness * (tensor == nest_.e() ? kWritten : 1));
+  }
+
+  // The same with no requests, when all depends on how far a run goes in the order of the loops.
+  double streaming(const Extents& tile, int tensor, double tiles) const {
+    double bytes = size_, run = size_;
+    for (int mode : nest_.orders[tensor]) bytes *= tile[mode];
+    for (int mode : scheme_.lanes) run *= tile[mode];
+    for (int mode = 0; scheme_.runs && mode < std::ssize(tile); ++mode) {
+      if (scheme_.roles[mode] == Role::lanes || tile[mode] == 1) continue;
+      if (stride(mode, tensor) * size_ != run) break;
+      run *= tile[mode];
+    }
+    double far_tiles = 1, covered = bytes;
+    for (int i = 0; i < loop_count_; ++i) {
+      const auto [mode, trips] = loops_[i];
+      if (stride(mode, tensor) || covered > kNearBytes) far_tiles *= trips;
+      if (stride(mode, tensor)) covered *= trips;
+    }
+    const double start = nest_.bytes[tensor] < kResidentBytes ? 0 : kStreamStartBytes;
+    const double far = far_tiles * far_line_ * (tensor == nest_.e() ? kWritten : 1);
+    const double lines = bytes / kLine * (kStreamed + start / run);
+    return lines * (tiles / stay(tensor) * kNearLineCycles + far);
   }
 
   int64_t stride(int mode, int tensor) const { return nest_.modes[mode].strides[tensor]; }

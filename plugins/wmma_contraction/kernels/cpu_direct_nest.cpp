@@ -141,6 +141,27 @@ Scheme::Scheme(const Nest& nest, const Routines& routines, int x, std::vector<in
     lay_out(kSums, nest.e(), true);
   }
   in_place[kSums] = !dots && !nest.has_steps && in_place[kSums];
+
+  const auto is_like_x = [&](int tensor) {
+    return nest.dtypes[tensor] == nest.dtypes[x] && is_dense(nest, lanes, tensor);
+  };
+  halves = runs && !nest.has_steps && is_half(nest.dtypes[x]) && routines.own == DType::f32 &&
+           is_like_x(x) && is_like_x(nest.e()) && (!pairs || is_like_x(y));
+  if (halves) in_place[x] = in_place[kSums] = true, in_place[y] |= pairs;
+}
+
+// X must be read only once, so one block has all the rows. Stores alone are quicker with requests.
+bool Scheme::can_stream(const Nest& nest) const {
+  int64_t rows = 1;
+  bool shares_y = dots || !pairs;
+  for (size_t mode = 0; mode < roles.size(); ++mode) {
+    if (roles[mode] == Role::depth && !nest.modes[mode].strides[x]) return false;
+    if (roles[mode] == Role::rows) rows *= nest.modes[mode].extent;
+    if (dots && roles[mode] == Role::repeats) shares_y &= !nest.modes[mode].strides[y];
+  }
+  return !lanes.empty() && in_place[x] && !halves && nest.bytes[x] >= nest.bytes[nest.e()] &&
+         rows <= (shares_y ? kStreamRows : 1) &&
+         (!pairs || in_place[y] || 8 * nest.bytes[y] <= nest.bytes[x]);
 }
 
 Box box_of(const Nest& nest, const Scheme& scheme, const Extents& tile, int tensor) {
@@ -157,7 +178,6 @@ Box box_of(const Nest& nest, const Scheme& scheme, const Extents& tile, int tens
 
 Blocking::Blocking(const Nest& nest, const Routines& routines, const Scheme& scheme,
                    const Extents& tile) {
-  bool shares_y = true;
   int64_t* const counts[] = {&lanes, &rows, &repeats, &depth};
   for (size_t mode = 0; mode < tile.size(); ++mode) {
     *counts[int(scheme.roles[mode])] *= tile[mode];

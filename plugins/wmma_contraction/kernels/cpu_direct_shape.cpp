@@ -24,7 +24,8 @@ Shape::Shape(const Nest& nest, const Routines& routines, const Scheme& scheme,
     strides[buffer].assign(tile.size(), 0);
     for (size_t i = 0; i < box.size(); ++i)
       strides[buffer][scheme.layouts[buffer][i]] =
-          size * (scheme.in_place[buffer] ? box[i].memory : box[i].buffer);
+          scheme.in_place[buffer] ? size_of(nest.dtypes[tensor]) * box[i].memory
+                                  : size * box[i].buffer;
     moves.emplace_back();
     if (!scheme.in_place[buffer])
       moves.back().emplace(box, nest.dtypes[tensor], tensor == nest.e(), routines);
@@ -51,15 +52,24 @@ Shape::Shape(const Nest& nest, const Routines& routines, const Scheme& scheme,
   const Blocking b(nest, routines, scheme, tile);
   const int edge = b.lanes - (b.vectors - 1) * routines.lanes;
   if (scheme.runs) {
-    patches.push_back({routines.runs[scheme.pairs], repeats, rows, depth, 0, b.vectors, edge});
+    const Patch::Routine* runs = scheme.streams ? routines.streams.runs : routines.runs;
+    if (scheme.halves)
+      runs = nest.dtypes[scheme.x] == DType::f16 ? routines.float16_runs : routines.bfloat16_runs;
+    patches.push_back({runs[scheme.pairs], repeats, rows, depth, 0, b.vectors, edge});
     return;
   }
+  if (scheme.streams && !scheme.dots) {
+    patches.push_back({scheme.pairs ? routines.streams.paired : routines.streams.scaled[b.rows - 1],
+                       repeats, rows, depth, 0, b.vectors, edge});
+    return;
+  }
+  const auto* const dots = scheme.streams ? routines.streams.dots : routines.dots;
   const auto add_dots = [&](Table some_rows, int height) {
-    const int64_t whole = b.repeats - b.repeats % kDotRepeats;
-    cut(b.repeats, whole, kDotRepeats, [&](int64_t begin, int64_t end, int width) {
+    const int64_t whole = scheme.streams && !b.shares_y ? 0 : b.repeats - b.repeats % kDotRepeats;
+    cut(b.repeats, whole, kDotRepeats, [&](int64_t begin, int64_t end, int) {
       const Table some{repeats.entries + begin, end - begin};
-      patches.push_back({routines.dots[height - 1][width == kDotRepeats], some, some_rows, depth, 0,
-                         b.vectors, edge});
+      patches.push_back(
+          {dots[height - 1][end <= whole], some, some_rows, depth, 0, b.vectors, edge});
     });
   };
   const auto add_lanes = [&](Table some_rows, int height) {

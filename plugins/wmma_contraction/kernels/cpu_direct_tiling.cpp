@@ -10,13 +10,14 @@ namespace {
 
 constexpr double kLeastReuse = 4;  // the depth and the rows that a tile starts with
 constexpr double kWorthGrowing = 0.99, kWorthReshaping = 1.3;
+constexpr int64_t kLongRun = 1024;     // the lanes that a stream would like
 constexpr double kTrialCycles = 1000;  // of the model, on one tile
 
-// The first few kept or summed modes of each tensor, which may fill vectors only together, and the
-// longest mode alone.
+// The first few kept or summed modes of each tensor, which may fill vectors or a stream only
+// together, and the longest mode alone.
 std::vector<Scheme> schemes(const Nest& nest, const Routines& routines) {
   std::vector<Scheme> all;
-  const auto add = [&](const std::vector<int>& lanes) {
+  const auto add = [&](const std::vector<int>& lanes, bool streams_only = false) {
     if (std::ranges::any_of(all, [&](const Scheme& each) { return each.lanes == lanes; })) return;
     int64_t spans[2] = {1, 1};
     for (int mode : lanes)
@@ -24,19 +25,23 @@ std::vector<Scheme> schemes(const Nest& nest, const Routines& routines) {
         if (nest.modes[mode].strides[side]) spans[side] *= nest.modes[mode].extent;
     const bool b_first =
         spans[kA] == spans[kB] ? nest.bytes[kB] > nest.bytes[kA] : spans[kB] > spans[kA];
-    all.emplace_back(nest, routines, b_first, lanes, !lanes.empty() && nest.modes[lanes[0]].summed);
+    Scheme scheme(nest, routines, b_first, lanes, !lanes.empty() && nest.modes[lanes[0]].summed);
+    if (!streams_only) all.push_back(scheme);
+    scheme.streams = scheme.can_stream(nest);
+    if (scheme.streams) all.push_back(std::move(scheme));
   };
   for (bool summed : {false, true}) {
     for (int tensor : {nest.e(), int(kA), int(kB)}) {
       std::vector<int> lanes;
       int64_t count = 1;
       for (int mode : nest.orders[tensor]) {
-        if (nest.modes[mode].summed != summed || count >= 4 * routines.lanes) continue;
+        if (nest.modes[mode].summed != summed || count >= kLongRun) continue;
+        const bool is_filled = count >= 4 * routines.lanes;
         lanes.push_back(mode);
         count *= nest.modes[mode].extent;
-        if (4 * count >= routines.lanes) add(lanes);
+        if (4 * count >= routines.lanes) add(lanes, is_filled);
       }
-      if (!lanes.empty()) add(lanes);
+      if (!lanes.empty() && 4 * count < routines.lanes) add(lanes);
     }
   }
   const auto longest = std::ranges::max_element(nest.modes, {}, &Mode::extent);

@@ -1,6 +1,7 @@
 // The direct core's view of a problem, and its choice of vectors and tiles.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "cpu_direct_route.h"
@@ -8,6 +9,7 @@
 namespace ckreg::cpu::direct {
 
 inline constexpr int64_t kBufferBytes = 192 << 10;  // bounds a tile of any tensor
+inline constexpr int64_t kMostAdditions = 512;      // in a row to one sum, which bounds their error
 inline constexpr int kMostModes = 63;               // of two or more each, so 2^63 products
 
 struct Mode {
@@ -48,11 +50,20 @@ enum class Role {
 struct Scheme {
   Scheme(const Nest& nest, const Routines& routines, int x, std::vector<int> lanes, bool dots);
 
+  bool sweeps() const { return streams && !dots && !runs; }
+  bool can_stream(const Nest& nest) const;
+  // Whether the tensor is left to the processor's own prefetcher.
+  bool is_streamed(int tensor) const {
+    return streams && in_place[std::min(tensor, kSums)] && (tensor != y || pairs);
+  }
+
   int x, y;                // the operands
   std::vector<int> lanes;  // a tile has the whole of all but the last
   bool dots;               // whether they are summed
   bool pairs;              // whether Y is read as vectors
   bool runs;               // whether nothing is summed
+  bool halves = false;     // whether such runs are read and written in place, in 16 bits
+  bool streams = false;    // whether it runs on the loops for long runs, which request nothing
   std::vector<Role> roles;
   bool in_place[3];             // whether A, B and the sums need no buffer
   std::vector<int> layouts[3];  // the modes of the buffer, the fastest first
@@ -69,6 +80,7 @@ struct Blocking {
 
   int64_t lanes = 1, rows = 1, repeats = 1, depth = 1, vectors;
   int block_rows, block_vectors;
+  bool shares_y = true;  // among the repeats
 };
 
 // Tiles follow each other along the summed modes and then the kept ones, each in the nest's order.

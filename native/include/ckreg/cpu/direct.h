@@ -3,7 +3,7 @@
 // elsewhere. The cpu_direct*.cpp of wmma_contraction plan and run the tiles, with these loops.
 #pragma once
 
-#include "ckreg/cpu/direct_products.h"
+#include "ckreg/cpu/direct_streams.h"
 #include "ckreg/cpu/elementwise.h"
 
 namespace ckreg::cpu::direct::inline CKREG_ISA {
@@ -19,9 +19,14 @@ constexpr void list_products(Routines& routines) {
     routines.most_vectors[kRows - 1] = kVectors;
   }
   if constexpr (kRows == 1) routines.paired[kVectors - 1] = multiply_lanes<T, 1, kVectors, true>;
-  if constexpr (kRows <= kDotRows && kVectors <= 2)
-    routines.dots[kRows - 1][kVectors - 1] = multiply_dots < T, kRows,
-                                        kVectors == 1 ? 1 : kDotRepeats > ;
+  if constexpr (kRows <= kDotRows && kVectors <= 2) {
+    constexpr int kRepeats = kVectors == 1 ? 1 : kDotRepeats;
+    routines.dots[kRows - 1][kVectors - 1] = multiply_dots<T, kRows, kRepeats>;
+    if constexpr (kRows <= kStreamRows) {
+      routines.streams.dots[kRows - 1][kVectors - 1] = stream_dots<T, kRows, kRepeats>;
+      routines.streams.scaled[kRows - 1] = stream_lanes<T, kRows, false>;
+    }
+  }
 
   if constexpr (kVectors < kMostVectors)
     list_products<T, kRows, kVectors + 1>(routines);
@@ -43,6 +48,12 @@ inline constexpr Routines kRoutines = [] {
     apply_step<T>(step, {reinterpret_cast<T*>(sums), 1, count, 0}, reinterpret_cast<const T*>(d));
   };
   routines.runs[0] = multiply_runs<T, false>, routines.runs[1] = multiply_runs<T, true>;
+  routines.float16_runs[0] = multiply_halves<DType::f16, false>;
+  routines.float16_runs[1] = multiply_halves<DType::f16, true>;
+  routines.bfloat16_runs[0] = multiply_halves<DType::bf16, false>;
+  routines.bfloat16_runs[1] = multiply_halves<DType::bf16, true>;
+  routines.streams.runs[0] = stream_runs<T, false>, routines.streams.runs[1] = stream_runs<T, true>;
+  routines.streams.paired = stream_lanes<T, 1, true>;
   list_products<T>(routines);
   return routines;
 }();

@@ -116,13 +116,12 @@ void load_runs(const Pass& pass, Cursor memory, char* buffer) {
 constexpr int odd_lane(int lane) { return 2 * lane + 1; }
 
 // Two vectors at once take fewer shuffles. A NaN comes from arithmetic, so its upper half is a NaN.
-CKREG_INLINE Vec<uint16_t> pair_to_bfloat16(const char* from) {
-  const auto rounded = [&](int i) {
-    const auto x = load_as<Vec<float>>(from + i * sizeof(Vec<float>));
+CKREG_INLINE Vec<uint16_t> pair_to_bfloat16(Vec<float> low, Vec<float> high) {
+  const auto rounded = [](Vec<float> x) {
     const auto bits = bits_as<Vec<uint32_t>>(x);
     return bits_as<Vec<uint16_t>>(bits + (x == x ? 0x7fff + (bits >> 16 & 1) : 0));
   };
-  return shuffle<odd_lane>(rounded(0), rounded(1));
+  return shuffle<odd_lane>(rounded(low), rounded(high));
 }
 
 template <class T, DType kType>
@@ -137,13 +136,14 @@ void store_runs(const Pass& pass, Cursor memory, char* buffer) {
   const auto each = [&](auto body) { each_run(pass, memory.at, buffer, body); };
   if (step == kSize && count >= kWidth) {
     each([&](char* run, const char* row) {
+      const auto sums = [&](int64_t i) { return load_as<Vec<T>>(row + i * sizeof(T)); };
       const auto vector = [&](int64_t i) { write(run + i * kSize, row + i * sizeof(T), kWidth); };
       const auto line = [&]<int kCount>(int64_t i) {
         constexpr bool kInPairs = kSame<T, float> && kType == DType::bf16;
         CKREG_UNROLL
         for (int j = 0; j < kCount; j += kWidth << kInPairs) {
           if constexpr (kInPairs)
-            store(run + (i + j) * kSize, pair_to_bfloat16(row + (i + j) * sizeof(T)));
+            store(run + (i + j) * kSize, pair_to_bfloat16(sums(i + j), sums(i + j + kWidth)));
           else
             vector(i + j);
         }

@@ -177,6 +177,72 @@ void multiply_runs(const Patch& given, Cursor x, Cursor y, Cursor sums, bool) {
   }
 }
 
+// The same with X, the result and a Y of vectors in 16 bits. Through buffers, the reading and the
+// writing would take turns.
+template <DType kType, bool kPairs>
+void multiply_halves(const Patch& given, Cursor x, Cursor y, Cursor sums, bool) {
+  using Half = Storage<kType>;
+  constexpr int kWidth = kLanes<float>, kLine = kLineBytes / sizeof(Half);
+  const Patch patch = given;
+  const int64_t count = (patch.end - 1) * kWidth + patch.edge;
+  for (const Offsets *repeat = patch.repeats.entries, *last_repeat = repeat + patch.repeats.count;
+       repeat != last_repeat; ++repeat) {
+    const char *const x_run = x.at + repeat->x, *const y_run = y.at + repeat->y;
+    Half* const run = reinterpret_cast<Half*>(sums.at + repeat->sums);
+    const Vec<float> factor = kPairs ? Vec<float>{} : splat(load_as<float>(y_run));
+    const auto product = [&](int64_t i, int lanes = kLanes<float>) {
+      const auto read = [&](const char* from) {
+        return load_widened<float, kType>(reinterpret_cast<const Half*>(from) + i, lanes);
+      };
+      return multiply_add(read(x_run), kPairs ? read(y_run) : factor, Vec<float>{});
+    };
+    const auto request = [&](int64_t i) {
+      prefetch(reinterpret_cast<char*>(run + i), sums.ahead);
+      prefetch(x_run + i * sizeof(Half), x.ahead);
+      if (kPairs) prefetch(y_run + i * sizeof(Half), y.ahead);
+    };
+    int64_t i = 0;
+    for (; i + kLine <= count; i = in_scalar(i + kLine)) {
+      request(i);
+      CKREG_UNROLL
+      for (int j = 0; j < kLine; j += kWidth << (kType == DType::bf16)) {
+        if constexpr (kType == DType::bf16)
+          store(run + i + j, pair_to_bfloat16(product(i + j), product(i + j + kWidth)));
+        else
+          store_narrowed<float, kType>(run + i + j, product(i + j));
+      }
+    }
+    for (; i < count; i = in_scalar(i + kWidth)) {
+      const int lanes = lesser<int64_t>(kWidth, count - i);
+      request(i);
+      store_narrowed<float, kType>(run + i, product(i, lanes), lanes);
+    }
+  }
+}
+
+// Sums the lanes of each vector. A lone sum is spread over all of its row's.
+template <class T, int kRows, int kRepeats>
+CKREG_INLINE void write_dots(Vec<T> (&block)[kRows][kDotRepeats], char* sums, const Offsets* rows,
+                             bool adds) {
+  CKREG_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    char* const to = sums + rows[r].sums;
+    const auto finish = [&]<class V>(char* at, V v) { store(at, adds ? v + load_as<V>(at) : v); };
+    Vec<T>* const parts = block[r];
+    if constexpr (kRepeats == 1) {
+      if (kRows == 1) parts[0] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+      const auto cell = add_cells<T, kLanes<T>>(parts[0]);
+      T total = cell[0] + cell[1];
+      if constexpr (kCell<T> == 4) total += cell[2] + cell[3];
+      finish(to, total);
+    } else {
+      CKREG_UNROLL
+      for (int p = 0; p < kRepeats; p += kCell<T>)
+        finish(to + p * sizeof(T), sum_lanes<T>(parts + p));
+    }
+  }
+}
+
 // sums[row, repeat] = the sum over the depth and the lanes of x[repeat] * y[row, repeat].
 // Neighbouring repeats have neighbouring sums.
 template <class T, int kRows, int kRepeats>
@@ -244,25 +310,7 @@ void multiply_dots(const Patch& given, Cursor x, Cursor y, Cursor sums, bool add
         request(last_lane + patch.edge * sizeof(T) - 1);
       } while (++k != last_k);
 
-      CKREG_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        char* const to = sums.at + repeat->sums + row[r].sums;
-        const auto finish = [&]<class V>(char* at, V v) {
-          store(at, adds ? v + load_as<V>(at) : v);
-        };
-        Vec<T>* const parts = block[r];
-        if constexpr (kRepeats == 1) {
-          if (kRows == 1) parts[0] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
-          const auto cell = add_cells<T, kLanes<T>>(parts[0]);
-          T total = cell[0] + cell[1];
-          if constexpr (kCell<T> == 4) total += cell[2] + cell[3];
-          finish(to, total);
-        } else {
-          CKREG_UNROLL
-          for (int p = 0; p < kRepeats; p += kCell<T>)
-            finish(to + p * sizeof(T), sum_lanes<T>(parts + p));
-        }
-      }
+      write_dots<T, kRows, kRepeats>(block, sums.at + repeat->sums, row, adds);
     }
   }
 }

@@ -66,6 +66,8 @@ struct Patch {
 
 inline constexpr int kMostRows = 6, kMostVectors = 4;
 inline constexpr int kMostDotRows = 4, kDotRepeats = 4;
+inline constexpr int kStreamRows = 2;  // with more, the arithmetic matters as much as the memory
+inline constexpr int kSweptTerms = 4;  // of the depth, that a stream adds to its sums at once
 
 // One instruction set's, for one type of sums.
 struct Routines {
@@ -78,8 +80,13 @@ struct Routines {
   // Vectors run along the result. Y is a scalar for each row, or else vectors like X's.
   Patch::Routine scaled[kMostRows][kMostVectors], paired[kMostVectors];
   Patch::Routine runs[2];  // the same where nothing is summed, and there are no rows
+  Patch::Routine float16_runs[2], bfloat16_runs[2];  // which convert all but a scalar Y themselves
   // Vectors run along K, for one repeat or for kDotRepeats. With several rows, those share Y.
   Patch::Routine dots[kMostDotRows][2];
+  // The same for long runs that are read once. A patch has all of its rows, and all of its lanes.
+  struct {
+    Patch::Routine scaled[kStreamRows], paired, runs[2], dots[kStreamRows][2];
+  } streams;
   void (*apply)(const Step&, char* sums, int64_t count, const char* d);
 };
 
