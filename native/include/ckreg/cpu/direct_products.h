@@ -73,7 +73,7 @@ void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool ad
        repeat != last_repeat; ++repeat) {
     for (const Offsets *row = patch.rows.entries, *last_row = row + patch.rows.count;
          row != last_row; row += kRows) {
-      const char* y_rows[kRows];
+      const char *y_rows[kRows], *const y_next = y.at + repeat->y + y.ahead;
       CKREG_UNROLL
       for (int r = 0; r < kRows; ++r) {
         y_rows[r] = y.at + repeat->y + row[r].y;
@@ -82,7 +82,7 @@ void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool ad
       for (int64_t lane = patch.begin * kSize; lane < patch.end * kSize; lane += kVectors * kSize) {
         const char* const x_block = opaque(x.at + repeat->x + lane);
         Vec<T> block[kRows][kVectors] = {};
-        const Offsets* k = patch.depth.entries;
+        const Offsets *k = patch.depth.entries, *turn = row;
         do {
           Vec<T> xs[kVectors];
           const char* const x_row = opaque(x_block + k->x);
@@ -90,7 +90,11 @@ void multiply_lanes(const Patch& given, Cursor x, Cursor y, Cursor sums, bool ad
           CKREG_UNROLL
           for (int v = 0; v < kVectors; ++v)
             xs[v] = kRows > 1 ? in_register(read(x_row, v)) : read(x_row, v);
-          if (kRows > 1) prefetch(y_rows[0] + k->y, y.ahead);
+          // The rows take turns, which reaches every line whether Y runs along them or along K.
+          if (kRows > 1 && y.ahead) {
+            prefetch(y_next + turn->y, k->y);
+            turn = turn == row ? row + kRows - 1 : turn - 1;
+          }
           CKREG_UNROLL
           for (int r = 0; r < kRows; ++r) {
             const char* const y_row = kPairs ? opaque(y_rows[r] + k->y + lane) : y_rows[r] + k->y;
