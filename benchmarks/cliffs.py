@@ -121,13 +121,17 @@ def main(device: str, seed: int, count: int, only: str, instances: bool) -> None
         result = plain.contest(workload, device, rounds=_QUICK_ROUNDS[device])
         if max(result.times[plain.OURS], result.times[result.peer]) < _LEAST_SECONDS:
             continue
-        if min(result.speed_up(), result.speed_up(plain.OWN)) < _SUSPECT:
+        if min(map(result.speed_up, (plain.OURS, plain.OWN, plain.ANY_ORDER))) < _SUSPECT:
             result = plain.contest(workload, device, instances)
         results.append(result)
         print(f"\r{len(results)} of {count}", end="", file=sys.stderr)
     results.sort(key=lambda result: (result.speed_up(), result.speed_up(plain.OWN)))
     print(f"\nThe worst of seed {seed} on {device}\n\n{plain.HEADING}")
-    without = [r for r in results[_SHOWN:] if r.speed_up(plain.OWN) < 0.6]
+    without = [
+        r
+        for r in results[_SHOWN:]
+        if r.speed_up(plain.OWN) < 0.6 or r.speed_up(plain.ANY_ORDER) < 0.8
+    ]
     for result in results[:_SHOWN] + without:
         print(plain.row(result, f"{result.workload.name}: {result.workload}"))
     if results:

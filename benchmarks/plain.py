@@ -1,6 +1,7 @@
 """A product with no epilogue, in any dtype, beside the call that a user would make instead.
 
-Every contestant allocates its result, and a peer may return it in any order of strides.
+Every contestant allocates its result. A peer may return it in any order of strides, and so may
+ckreg.einsum, but ckreg's other calls may not.
 """
 
 import itertools
@@ -19,7 +20,7 @@ from benchmarks.timing import Launch, medians, replayable
 _TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-12, "int8": 0}
 _TOLERANCE |= {"complex64": 1e-4, "complex128": 1e-12}
 _MOST_RESERVED = 2**34
-OURS, OWN = "ckreg", "without vendor"
+OURS, OWN, ANY_ORDER = "ckreg", "without vendor", "ckreg.einsum"
 
 
 class View(NamedTuple):
@@ -91,6 +92,7 @@ class _Calls(NamedTuple):
     ours: Callable[[str | None], Any]  # given the instance to pin
     peers: dict[str, Launch]
     reference: Launch
+    in_any_order: Callable[[], Any] | None = None
 
 
 def contest(workload: Workload, device: str, instances: bool = False, rounds: int = 0) -> Result:
@@ -103,6 +105,8 @@ def contest(workload: Workload, device: str, instances: bool = False, rounds: in
     pins.pop(ranked[0], None)
 
     launches = {name: lambda id=id: calls.ours(id) for name, id in pins.items()} | calls.peers
+    if calls.in_any_order and not calls.in_any_order().is_contiguous():  # or it is the same launch
+        launches[ANY_ORDER] = calls.in_any_order
     launches = {name: replayable(launch, device) for name, launch in launches.items()}
     limit = _TOLERANCE[workload.dtype] * expected.abs().max()
     permuted = []
@@ -117,6 +121,7 @@ def contest(workload: Workload, device: str, instances: bool = False, rounds: in
     times = medians(launches, device, rounds)
     times[ranked[0]] = times[OURS]
     times[OWN] = times[chosen[OWN]]
+    times.setdefault(ANY_ORDER, times[OURS])
     return Result(workload, times, list(calls.peers), chosen, permuted, ranked if instances else [])
 
 
@@ -169,6 +174,7 @@ def _einsum(workload: Einsum, device: str) -> _Calls:
         lambda id: ckreg.contract(spec, a, b, instance=id),
         peers,
         lambda: torch.einsum(spec, _wide(a), _wide(b)),
+        None if workload.dtype == "int8" else lambda: ckreg.einsum(spec, a, b),
     )
 
 
@@ -223,8 +229,8 @@ def _is_accepted(launch: Launch) -> bool:
 
 
 HEADING = (
-    "| Workload | dtype | Peer | ckreg | Speed-up | Without vendor | Instance |\n"
-    "|---|---|---|--:|--:|--:|---|"
+    "| Workload | dtype | Peer | ckreg | Speed-up | Without vendor | einsum | Instance |\n"
+    "|---|---|---|--:|--:|--:|--:|---|"
 )
 
 
@@ -238,11 +244,11 @@ def row(result: Result, label: str) -> str:
     peer = result.peer + ", permuted" * (result.peer in result.permuted)
     cells = [
         *(label, result.workload.dtype, f"{peer} {times[result.peer]}", times[OURS]),
-        *(f"{result.speed_up(name):.2f}" for name in (OURS, OWN)),
+        *(f"{result.speed_up(name):.2f}" for name in (OURS, OWN, ANY_ORDER)),
         vendor + ", then ".join(chosen),
     ]
     others = (
-        f"| | | | {times[id]} | | | {id} |"
+        f"| | | | {times[id]} | | | | {id} |"
         for id in sorted(result.instances, key=result.times.__getitem__)
     )
     return "\n".join([f"| {' | '.join(cells)} |", *others])
@@ -250,7 +256,7 @@ def row(result: Result, label: str) -> str:
 
 def summary(results: Sequence[Result]) -> str:
     lines = []
-    for name in OURS, OWN:
+    for name in OURS, OWN, ANY_ORDER:
         speed_ups = [result.speed_up(name) for result in results]
         slow = ", ".join(
             f"{sum(s < bar for s in speed_ups)} under {bar}" for bar in (0.9, 0.8, 0.6)

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import random
 import re
 import subprocess
 import sys
@@ -149,6 +150,37 @@ def test_the_order_of_the_result(order):
         result, expected = (f("ij,jk", a, b, order=order) for f in (ckreg.einsum, np.einsum))
         assert_same(result, expected)
         assert result.strides == expected.strides
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_large_result_is_left_unpermuted_unless_an_order_is_asked_for(library):
+    x, y = whole((700, 1, 600), np.float32), whole((700,), np.float32, seed=1)
+    a, b = map(pytest.importorskip(library).asarray, (x, y))
+    for spec, operands in ("iuj,i->jui", (a, b)), ("i,iuj,i->jui", (b, a, b)):
+        expected = np.einsum(spec, *map(np.asarray, operands))
+        free, asked = (np.asarray(ckreg.einsum(spec, *operands, order=order)) for order in "KC")
+        assert_equal(free, expected)
+        assert_equal(asked, expected)
+        assert asked.flags.c_contiguous and free.T.flags.c_contiguous
+    assert np.asarray(ckreg.einsum("iuj,i->jui", a[:50], b[:50])).flags.c_contiguous
+    assert np.asarray(ckreg.einsum("ij,ik->jk", a[:, 0], a[:, 0])).flags.c_contiguous
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_order_in_memory_has_the_same_values(device, seed):
+    source = random.Random(seed)
+    sizes = dict(zip("bmnopk", [*source.sample([1, 7, 24, 40, 50], 5), 3], strict=True))
+    terms = ["".join(source.sample(term, len(term))) for term in ("bmok", "bnpk", "bmnop")]
+    spec = "{},{}->{}".format(*terms)
+    a, b = (whole([sizes[i] for i in term], np.float32, seed) for term in terms[:2])
+    assert_equal(ckreg.einsum(spec, on(device, a), on(device, b)), np.einsum(spec, a, b))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_tensor_without_strides_is_refused_by_name():
+    sparse = pytest.importorskip("torch").eye(3).to_sparse_csr()
+    with pytest.raises(ckreg.ArgumentTypeError, match="sparse"):
+        ckreg.einsum("ij,jk", sparse, sparse)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def einsum(
         and are_ready(*operands)
         and not _is_column_major(order, operands)
     ):
-        x = contract_pair(spec, operands[0], operands[1])
+        x = contract_pair(spec, operands[0], operands[1], _ORDERS[order] == "K")
         return x if x.ndim or is_torch(x) else x[()]
 
     library = library_of(operands if out is None else [*operands, out])
@@ -86,7 +86,8 @@ def einsum(
             x, made = _by_numpy(library, steps, arrays), result
         else:
             as_it_is = written is not None and written == made == result
-            x = in_pairs(contract_pair, steps, arrays, out if as_it_is else None)
+            free = _ORDERS[order] == "K" and out is None and (plain or is_torch(library.like))
+            x = in_pairs(contract_pair, steps, arrays, out if as_it_is else None, any_order=free)
 
     if made != result:
         x = library.convert(x, result)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ckreg._api import contract, default_factory
+from ckreg._einsum._order import quickest_order
 from ckreg._einsum._small import NAMES, SmallPairs
 from ckreg._einsum._steps import Step
 from ckreg.memory._libraries import is_torch
@@ -23,18 +24,21 @@ def are_ready(a: Any, b: Any) -> bool:
     return is_torch(a) and a.dtype is b.dtype and (a.dtype.is_complex or a.dtype.is_floating_point)
 
 
-def in_pairs(pair: Callable[..., Any], steps: list[Step], arrays: list[Any], out: Any) -> Any:
-    """The result is `out`, if that is given and lies apart from the last pair."""
+def in_pairs(
+    pair: Callable[..., Any], steps: list[Step], arrays: list[Any], out: Any, **last: bool
+) -> Any:
+    """The result is `out`, if that is given and lies apart from the last pair. `last` are
+    options for that pair."""
     for left, right, spec in steps[:-1]:
         arrays.append(pair(spec, arrays[left], arrays[right]))
         arrays[left] = arrays[right] = None  # which frees an intermediate result
     left, right, spec = steps[-1]
     if out is not None and not any(_may_overlap(out, x) for x in (arrays[left], arrays[right])):
         return contract(spec, arrays[left], arrays[right], out=out)
-    return pair(spec, arrays[left], arrays[right])
+    return pair(spec, arrays[left], arrays[right], **last)
 
 
-def contract_pair(spec: str, a: Any, b: Any) -> Any:
+def contract_pair(spec: str, a: Any, b: Any, any_order: bool = False) -> Any:
     global _small
     if type(a) is np.ndarray and type(b) is np.ndarray:
         small, factory = _small, default_factory()
@@ -42,7 +46,11 @@ def contract_pair(spec: str, a: Any, b: Any) -> Any:
             small = _small = SmallPairs(factory)
         if (e := small.contract(spec, a, b)) is not None:
             return e
-    return contract(spec, a, b)
+    spec, axes = quickest_order(spec, a, b) if any_order else (spec, ())
+    e = contract(spec, a, b)
+    if not axes:
+        return e
+    return e.permute(axes) if is_torch(e) else e.transpose(axes)
 
 
 def _may_overlap(out: Any, x: Any) -> bool:
