@@ -6,6 +6,7 @@
 
 #include "ckreg/cuda/complex_core.cuh"
 #include "ckreg/cuda/copy_core.cuh"
+#include "ckreg/cuda/core_dtypes.cuh"
 #include "ckreg/cuda/dmma_core.cuh"
 #include "ckreg/cuda/gather_core.cuh"
 #include "ckreg/cuda/panel_core.cuh"
@@ -43,33 +44,19 @@ template <class Schedule, class Params>
 Kernel* make_product(const Problem& problem) {
   validate_for_cores(problem);
   const DType dtype = problem.multiplied_as();
-  if constexpr (Params::core == "tma_fp8") {
-    if (problem.dtype(problem.e()) == DType::f16)
-      return make_typed<Schedule, Params, Half>(problem);
-    return make_typed<Schedule, Params, BFloat>(problem);
-  } else if constexpr (Params::core == "dmma") {
-    if (dtype == DType::f32) return make_typed<Schedule, Params, float>(problem);
-    if (dtype == DType::f64) return make_typed<Schedule, Params, double>(problem);
-  } else if constexpr (Params::core == "tma_s8") {
-    if (dtype == DType::i8) return make_typed<Schedule, Params, int8_t>(problem);
+  const auto make = [&]<class T>() { return make_typed<Schedule, Params, T>(problem); };
+  if constexpr (Params::core == "tma_s8") {
+    if (dtype == DType::i8) return make.template operator()<int8_t>();
+    throw std::invalid_argument("this instance multiplies only int8");
+  } else if constexpr (Params::core == "tma_fp8") {
+    const bool half = problem.dtype(problem.e()) == DType::f16;
+    return with_element<Params>(half ? DType::f16 : DType::bf16, make);
   } else {
-    if (dtype == DType::f16) return make_typed<Schedule, Params, Half>(problem);
-    if (dtype == DType::bf16) return make_typed<Schedule, Params, BFloat>(problem);
+    if constexpr (Params::core == "gather")
+      if constexpr (Params::dtypes == "all")
+        if (dtype == DType::i8) return make.template operator()<int8_t>();
+    return with_element<Params>(dtype, make);
   }
-  if constexpr (Params::core == "skinny") {
-    if (dtype == DType::f32) return make_typed<Schedule, Params, float>(problem);
-    if (dtype == DType::f64) return make_typed<Schedule, Params, double>(problem);
-  }
-  if constexpr (Params::core == "gather") {
-    if constexpr (Params::dtypes != "half") {
-      if (dtype == DType::f32) return make_typed<Schedule, Params, float>(problem);
-    }
-    if constexpr (Params::dtypes == "all") {
-      if (dtype == DType::f64) return make_typed<Schedule, Params, double>(problem);
-      if (dtype == DType::i8) return make_typed<Schedule, Params, int8_t>(problem);
-    }
-  }
-  throw std::invalid_argument("this instance was not compiled for A's dtype");
 }
 
 template <class Schedule, class Params>

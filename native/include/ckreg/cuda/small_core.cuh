@@ -78,7 +78,7 @@ static __global__ void __launch_bounds__(kWarpgroup, Params::blocks)
   for (int step = -kStages; step < steps; ++step) {
     auto& stage = memory.stages[(step + kStages) % kStages];
     if (step >= 0) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+      wait_for_copies<kStages - 1>();
       publish_to_async_proxy();
       __syncthreads();
       pin(sums);
