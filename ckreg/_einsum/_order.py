@@ -15,7 +15,7 @@ from ckreg.operations.contraction._argument import Contraction
 from ckreg.operations.contraction._einsum import Labels, spelt
 
 _LEAST_BYTES = 2**20  # of a result whose order repays ranking it several times
-_WORTH_LEAVING = 1.05  # how much slower row-major must be expected to be
+_WORTH_LEAVING = 1.02  # how much slower row-major must be expected to be
 _REMEMBERED_SHAPES = 1024
 
 

@@ -25,6 +25,7 @@ _LEAST_SIDE = 4  # a copy repays itself only if its elements are used several ti
 # A tile's least side, and the multiply-adds of such tiles that take less than one more launch.
 _SMALL = {"cpu": (8, 2**19), "cuda": (64, 2**26)}
 _ALIGNMENT = 256
+_BURST = 64  # the fewest bytes that a GPU's memory sends
 _RELUCTANCE = 1.03  # a near tie goes to the instance that needs no workspace
 _DIRECT = "direct", "loops", "complex"  # the cores that sum or copy one tensor
 
@@ -99,7 +100,12 @@ class Stager:
         if self._on_gpu and _is_copy(gemm):
             elements = float(gemm.extents.prod(axis=1).sum())
             size = DTYPES[gemm.dtypes[0]].size
-            moving = math.hypot(2 * size / c.copy_bytes, 1 / c.copy_elements) * elements
+            source, _, end = gemm.strides[0].tolist()
+            step = min(filter(None, map(abs, source)), default=1)
+            moved = size + min(step * size, _BURST)
+            if 1 not in source or 1 not in end or source.index(1) != end.index(1):
+                moved *= c.copy_transposing
+            moving = math.hypot(moved / c.copy_bytes, 1 / c.copy_elements) * elements
             return _Stage(gemm, None, c.copy_launch + moving)
         cores = [
             core

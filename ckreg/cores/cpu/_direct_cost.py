@@ -13,6 +13,7 @@ _CONSTANTS = Constants(Path(__file__).with_name("direct.json"))
 _VECTOR_BYTES = {"generic": 16, "avx2": 32, "avx512": 64}
 _MOST_ROWS = 6  # kMostRows in direct_routines.h
 _LONG_RUN = 64
+_STREAM_ROWS, _STREAM_RUN = 2, 256  # the most and the least, for direct_streams.h
 
 
 class _Scheme(NamedTuple):
@@ -22,6 +23,7 @@ class _Scheme(NamedTuple):
     dots: bool  # whether they are summed
     loads: float  # vectors, for each multiply-add
     crossed: int  # elements of the tensors that are not contiguous along them
+    scalars: int  # elements of the other operand, if a long sum reads them one by one
 
 
 class _Nest(NamedTuple):
@@ -30,6 +32,8 @@ class _Nest(NamedTuple):
     bytes: int
     scattered: int  # those of the second largest tensor, if it runs across the largest
     converted: int  # elements
+    reuse: float  # multiply-adds for each element of the tensors
+    streamed: int  # bytes, in long runs that are read once
     schemes: list[_Scheme]
 
 
@@ -37,12 +41,13 @@ def seconds(gemm: Gemm, target: Target) -> float:
     c, nest = _CONSTANTS.on("cpu"), _summarise(gemm)
     name = target.name.removeprefix("cpu-").removesuffix("bf16")
     lanes = _VECTOR_BYTES[name] // (8 if gemm.dtypes[0] == "float64" else 4)
+    cold = nest.bytes / (nest.bytes + c.cached_bytes)
 
-    def arithmetic(run: int, dots: bool, loads: float, crossed: int) -> float:
+    def arithmetic(run: int, dots: bool, loads: float, crossed: int, scalars: int) -> float:
         vectors = -(-run // lanes)
         multiplying = c.multiply_add + c.load * loads + c.narrow / min(vectors, 4)
         finishing = c.dot if dots else c.store * vectors / run
-        moving = c.transpose * crossed / math.sqrt(lanes)
+        moving = c.transpose * crossed / math.sqrt(lanes) + c.cold_scalar * scalars * cold
         return float(
             nest.products * vectors / run * multiplying + nest.results * finishing + moving
         )
@@ -50,9 +55,12 @@ def seconds(gemm: Gemm, target: Target) -> float:
     work = min([arithmetic(*scheme) for scheme in nest.schemes], default=0)
     work += (c.convert * nest.converted + c.step * len(gemm.epilogue) * nest.results) / lanes
     work *= getattr(c, f"slowness_{name}")
-    cold = nest.bytes / (nest.bytes + c.cached_bytes)
-    traffic = (nest.bytes + c.scattered * nest.scattered) * (c.byte + c.cold_byte * cold)
-    cycles = max(work, traffic) + c.exposed * min(work, traffic)
+    moved = nest.bytes + c.scattered * nest.scattered + (c.streamed - 1) * nest.streamed
+    # A tile has room for only so much reuse, and beyond that the tensors are read again.
+    moved *= math.hypot(1, nest.reuse / c.tile_reuse)
+    traffic = moved * (c.byte + c.cold_byte * cold)
+    exposed = c.streamed_exposed if nest.streamed else c.exposed
+    cycles = max(work, traffic) + exposed * min(work, traffic)
     return float(c.launch_seconds + (cycles + min(cycles, c.alone)) / c.cycles_per_second)
 
 
@@ -84,7 +92,8 @@ def _summarise(gemm: Gemm) -> _Nest:
         paired = steps[1 - x] and not (dots and rows > 1)
         loads = 2 if paired else (1 + dots) / min(rows, _MOST_ROWS)
         crossed = sum([size for size, step in zip(sizes, steps, strict=True) if step > 1])
-        schemes.append(_Scheme(run, dots, loads, crossed))
+        scalars = sizes[1 - x] * (not steps[1 - x] and math.prod(extents) > _LONG_RUN * results)
+        schemes.append(_Scheme(run, dots, loads, crossed, scalars))
 
     dtypes = gemm.dtypes[0], gemm.dtypes[1], gemm.dtypes[-1]
     own = "float64" if dtypes[0] == "float64" else "float32"
@@ -92,4 +101,8 @@ def _summarise(gemm: Gemm) -> _Nest:
     _, second, largest = sorted(range(3), key=held.__getitem__)
     scattered = held[second] * (orders[second][:1] != orders[largest][:1])
     converted = sum([size for size, dtype in zip(sizes, dtypes, strict=True) if dtype != own])
-    return _Nest(math.prod(extents), results, sum(held), scattered, converted, schemes)
+    products, (stride, mode) = math.prod(extents), next(iter(orders[largest]), (0, 0))
+    once = largest < 2 and dtypes[largest] == own and products <= _STREAM_ROWS * sizes[largest]
+    reuse = products / sum(sizes)
+    streamed = sum(held[:2]) * (once and stride == 1 and extents[mode] >= _STREAM_RUN)
+    return _Nest(products, results, sum(held), scattered, converted, reuse, streamed, schemes)

@@ -84,6 +84,7 @@ class Box(Params, frozen=True, tag_field="core", tag="box"):
             each += sizes[place] * c.byte + (c.batch_move if inner[place] < gemm.ranks[0] else 0)
             each += (c.stored_run if place == 2 else c.loaded_run) / runs[place]
             each += c.stacked_store * sizes[2] * (place == 2 and inner[2] < gemm.ranks[0])
+            each += c.far_store * (place == 2 and inner[2] < gemm.ranks[0]) * min(m * n / 2**22, 1)
             each += c.chunked_byte * size * (place < 2 and chunks > 1)
             each += c.competing * size * (len(set(inner)) == 3) * math.log2(stacked)
             cycles += elements[place] * passes[place] * each
@@ -97,7 +98,8 @@ class Box(Params, frozen=True, tag_field="core", tag="box"):
             sum(map(operator.mul, elements, sizes)) / c.memory_bytes,
             chunks * c.chunk,
         )
-        return float(c.launch + sum(time**c.smoothness for time in times) ** (1 / c.smoothness))
+        both = sum(time**c.smoothness for time in times) ** (1 / c.smoothness)
+        return float(c.launch + both + c.gap * _cost.gap_seconds(gemm))
 
 
 def _lowest_bit(bits: int) -> int:

@@ -31,6 +31,7 @@ LONGEST_CHAIN = 2**18
 
 _STACK_HEIGHT = 16
 _SECTOR, _TYPICAL_SIDE, _RUN = 32, 128, 8
+_BURST = 64  # the fewest bytes that memory sends
 _LEAST_STEPS_IN_A_SPLIT = 8
 _CONSTANTS = Constants(Path(__file__).with_name("constants.json"))
 
@@ -137,6 +138,8 @@ def tma(params: "Tma", gemm: Gemm, tiling: Tiling) -> float:
         element = c.general_element * general_slowness(boxed)
     multiplying = tiles.steps * step + transposing
     storing = c.tile + element * tiles.height * tiles.columns
+    if len(gemm.extents) > 1:
+        storing = storing + c.group_tile + c.group_cluster * (tiling.cluster - 1)
     if in_turns:  # one warpgroup stores a whole tile, and two are under way
         storing = storing * c.in_turns_store + c.in_turns_tile
         each, alone = _overlapped(c.smoothness, multiplying, storing), multiplying + 2 * storing
@@ -166,7 +169,8 @@ def gather(params: "Gather", gemm: Gemm, tiling: Tiling, target: str) -> float:
     busy = tiles.steps * busy + element * tiles.rows * tiles.columns
     alone = busy + tiles.steps * waiting + c.gather_tile
     each = _overlapped(c.smoothness, busy, alone / tiling.blocks)
-    return _seconds(gemm, tiles, each, alone, ways) + lone_seconds(gemm) + cut_seconds(gemm)
+    wasted = lone_seconds(gemm) + cut_seconds(gemm) + gap_seconds(gemm)
+    return _seconds(gemm, tiles, each, alone, ways) + wasted
 
 
 def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
@@ -205,7 +209,9 @@ def panels(gemm: Gemm, tiling: Tiling) -> tuple[float, int, int]:
         c.smoothness, cycles, c.packing * packing + (down + b_panels) * c.packer_launch
     )
     i, j = np.unravel_index(cycles.argmin(), cycles.shape)
-    return (c.start + batches * float(cycles[i, j])) / c.cycles_per_second, rows[i, 0], columns[j]
+    total = c.start + batches * float(cycles[i, j])
+    total = _overlapped(c.panel_smoothness, total, _traffic(gemm)[0] / c.memory_bytes_per_cycle)
+    return total / c.cycles_per_second + gap_seconds(gemm), rows[i, 0], columns[j]
 
 
 def stacks(gemm: Gemm, multiprocessors: int) -> float:
@@ -241,6 +247,24 @@ def lone_seconds(gemm: Gemm) -> float:
         lost = between / (between + c.lone_kept)
         seconds += repeats * (c.lone_store + lost * c.lone_lost if written else lost * c.lone_load)
     return float(seconds)
+
+
+def gap_seconds(gemm: Gemm) -> float:
+    """Memory also sends what lies between the elements of a diagonal, or of a slice with a step."""
+    return float(_CONSTANTS.on(gemm.device).gap_byte * _gap_bytes(gemm))
+
+
+@once_for_each
+def _gap_bytes(gemm: Gemm) -> float:
+    if len(gemm.extents) > 1 or gemm.a_format or gemm.b_format:
+        return 0.0
+    extents, total = gemm.extents[0].tolist(), 0.0
+    for tensor in 0, gemm.b:
+        pairs = zip(gemm.strides[0, tensor].tolist(), extents, strict=True)
+        if own := [(abs(stride), extent) for stride, extent in pairs if stride and extent > 1]:
+            size = ITEMSIZE[gemm.dtypes[tensor]]
+            total += math.prod([n for _, n in own]) * (min(min(own)[0] * size, _BURST) - size)
+    return total
 
 
 def general_slowness(gemm: Gemm) -> float:

@@ -24,10 +24,13 @@ class _Work(NamedTuple):
     crowding: float
     ragged: bool  # whether the result's rows start within sectors
     stacked: bool  # whether its fastest index is one that A and B both have
+    stacked_read: bool  # the same of an operand
+    unpaired: bool  # whether 16-bit terms are read one by one
     unaligned: float  # bytes that are read in rows which do not start on 16
     results: int
     finishes: float  # elements that are handled one by one, times the steps and Ds of each
     loads: float  # from shared memory, into registers or fragments
+    sums: bool
     split: bool
 
 
@@ -36,11 +39,13 @@ def seconds(gemm: Gemm, multiprocessors: int) -> float:
     shortened = work.crowding**c.crowding_power
     moving = work.read * (1 + c.crowded_read * shortened) + c.run * work.runs
     moving += work.written * (c.write + (c.crowded_write + c.ragged * work.ragged) * shortened)
+    slowness = 1 + c.crowded_load * shortened + c.unpaired * work.unpaired
+    slowness += work.ragged * (c.ragged_load + c.ragged_stacked_load * work.stacked_read)
     working = (
         c.byte * (work.read + work.written)
         + c.result * work.results
         + c.step * work.finishes
-        + getattr(c, f"load_{work.size}") * work.loads * (1 + c.crowded_load * shortened)
+        + getattr(c, f"load_{work.size}") * work.loads * slowness
     )
     moving += c.unaligned * work.unaligned
     # Past a block's memory the rows shrink to a few elements, and a result's are the dearest.
@@ -49,7 +54,8 @@ def seconds(gemm: Gemm, multiprocessors: int) -> float:
     times = moving / c.bytes_per_second, working / multiprocessors
     both = sum(time**c.smoothness for time in times) ** (1 / c.smoothness)
     both *= 1 + c.mode * max(sum(gemm.ranks) - 4, 0) / work.size
-    return float(c.start + c.second_pass * work.split + both)
+    draining = work.sums * c.summing * both / (both + c.summing_seconds)
+    return float(c.start + draining + c.second_pass * work.split + both)
 
 
 @once_for_each
@@ -85,12 +91,15 @@ def _work(gemm: Gemm) -> _Work:
         crowding=(2 * (held[0] + held[1]) + held[-1]) / _BLOCK,
         ragged=_is_ragged(e, walks[-1], _SECTOR),
         stacked=any(a[mode] and b[mode] for mode in walks[-1].order[:1]),
+        stacked_read=any(m < kept and a[m] and b[m] for w in walks[:2] for m in w.order[:1]),
+        unpaired=size == 2 and depth > 1 and not all(_is_paired(own, kept) for own in (a, b)),
         unaligned=sum(
             w.moved for own, w in zip((a, b), walks, strict=False) if _is_ragged(own, w, 16)
         ),
         results=results,
         finishes=_finishes(gemm, results, walks),
         loads=results * depth * (1 / min(max(m, n), wide) + 1 / min(m, n, narrow)),
+        sums=depth > 1,
         split=results < 2**16 and depth > 2**11,
     )
 
@@ -130,6 +139,10 @@ def _cover(box: list[int], extents: list[int], modes: list[int], wanted: float) 
             return
         box[mode] = max(box[mode], min(extents[mode], math.ceil(wanted)))
         wanted /= box[mode]
+
+
+def _is_paired(strides: list[int], first_summed: int) -> bool:
+    return 1 in strides[first_summed:] and sum(stride % 2 for stride in strides) == 1
 
 
 def _is_ragged(strides: list[int], walk: _Walk, unit: int) -> bool:

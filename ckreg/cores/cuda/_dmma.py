@@ -82,6 +82,7 @@ class _Access(NamedTuple):
     lines: float  # that a warp's request touches
     sectors: float
     in_vectors: bool
+    run: int  # the elements that a tile has side by side
 
 
 class Model:
@@ -97,7 +98,7 @@ class Model:
         a, b, e = _access(gemm, 0, K, M), _access(gemm, 1, K, N), _access(gemm, -1, N, M)
         self._loads = [
             c.loaded_line * lines + c.loaded_sector * sectors + (not in_vectors) * c.loaded_element
-            for lines, sectors, in_vectors in (a, b)
+            for lines, sectors, in_vectors, _ in (a, b)
         ]
         plain = not gemm.epilogue and gemm.dtypes[-1] == gemm.dtypes[0]
         self._store = c.stored_line * e.lines + c.stored_sector * e.sectors
@@ -105,6 +106,8 @@ class Model:
         self._store += 0 if plain else c.general * _cost.general_slowness(gemm)
         self._partial = c.stored_line / 32 + c.stored_sector * size / _SECTOR + c.stored_element
         moved = self._elements * _bytes(e, DTYPES[gemm.dtypes[-1]].size, c.wasted_store)
+        moved *= c.written * (c.ragged_rows if _has_ragged_rows(gemm) else 1)
+        moved += self._elements * c.written_run / e.run
         a_bytes, b_bytes = (_bytes(each, size, c.wasted_load) for each in (a, b))
         moved += sum(count * k * (m * a_bytes + n * b_bytes) for count, m, n, k in self._kinds)
         self._moving = moved / c.memory_bytes_per_cycle
@@ -176,6 +179,12 @@ def _bytes(access: _Access, size: int, wasted: float) -> float:
     return size + wasted * max(access.sectors * _SECTOR - size, 0)
 
 
+def _has_ragged_rows(gemm: Gemm) -> bool:
+    """Whether those of E start within sectors."""
+    size = DTYPES[gemm.dtypes[-1]].size
+    return any(each != 1 and each * size % _SECTOR for each in gemm.strides[0, -1].tolist())
+
+
 def _kinds(gemm: Gemm) -> list[list[float]]:
     """How many products there are, and their M, N and K. Of many groups, a few stand for those
     that are a little smaller."""
@@ -211,4 +220,4 @@ def _access(gemm: Gemm, tensor: int, *axes: int) -> _Access:
     sectors = min(1, max(stride * size / _SECTOR, 1 / min(run, 64 / apart)))
     aligned = all(each * size % 16 == 0 for i, each in enumerate(strides) if i != mode)
     aligned = aligned and gemm.addresses[0, tensor] % 16 == 0
-    return _Access(lines, sectors, stride == apart == 1 and aligned)
+    return _Access(lines, sectors, stride == apart == 1 and aligned, min(run, _SIDE))

@@ -1,5 +1,6 @@
 // The cycles that one core takes over a problem, with a given tile. The constants are fitted to the
-// times of random tiles on Zen 5, but for those of memory, which is slower on most processors.
+// times of random tiles on Zen 5, but for those of memory, which is slower on most processors, and
+// those of streams, which were set where they begin to beat the other loops there.
 #pragma once
 
 #include <algorithm>

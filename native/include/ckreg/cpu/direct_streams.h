@@ -18,8 +18,7 @@ CKREG_INLINE void add_in_order(V& sum, V x, V y) {
 #endif
 }
 
-// Calls `body<kCount>(lane, read, write)` along a run: for kMost vectors at a time, and then for
-// one.
+// Calls `body<kCount>(lane, read, write)` along a run, for kMost vectors and then for one.
 template <class T, int kMost, class Body>
 CKREG_INLINE void each_vectors(const Patch& patch, Body body) {
   const auto read = [](const char* from) { return load_as<Vec<T>>(from); };
