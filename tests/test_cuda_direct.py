@@ -204,5 +204,14 @@ def test_it_is_ranked_first_where_there_is_little_reuse(dtype):
     assert first_choice(problem("kb,kb->b", "k=300 b=100000", dtype)) == DIRECT
 
 
-def test_it_yields_to_the_tensor_cores_where_there_is_much():
-    assert first_choice(problem("mk,nk->mn", "m=4096 n=4096 k=4096", "bfloat16")) != DIRECT
+def test_it_yields_to_the_fast_cores_where_there_is_much():
+    """The gathers for sm_80 are no quicker than it."""
+    large = problem("mk,nk->mn", "m=4096 n=4096 k=4096", "bfloat16").describe("cuda")
+    seconds = {
+        each.id: support.seconds
+        for target in ("sm_80", "sm_90a")
+        for each, support in factory().explain(large, target)
+        if support
+    }
+    assert seconds[DIRECT] > 3 * seconds["vendor/sm_80/contraction"]
+    assert seconds[DIRECT] > 3 * min(t for id, t in seconds.items() if "sm_90a" in id)
