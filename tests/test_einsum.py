@@ -162,6 +162,7 @@ def test_a_large_result_is_left_unpermuted_unless_an_order_is_asked_for(library)
         assert_equal(free, expected)
         assert_equal(asked, expected)
         assert asked.flags.c_contiguous and free.T.flags.c_contiguous
+    assert np.asarray(ckreg.einsum("ij,j->ji", a[:, 0], b[:600])).T.flags.c_contiguous
     assert np.asarray(ckreg.einsum("iuj,i->jui", a[:50], b[:50])).flags.c_contiguous
     assert np.asarray(ckreg.einsum("ij,ik->jk", a[:, 0], a[:, 0])).flags.c_contiguous
 

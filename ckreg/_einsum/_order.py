@@ -4,7 +4,6 @@ With little arithmetic, permuting the result can take longer than computing it.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,20 +48,20 @@ def _quickest(given: Contraction, a: Any, b: Any) -> Order:
     if given.e.size * given.e.itemsize < _LEAST_BYTES:
         return best
     units = tuple(label for label in in_e if sizes[label] == 1)
-    likely = dict.fromkeys(_likely(given))
-    if tuple(label for label in in_e if label not in units) in likely:
+    following, matrices = _likely(given)
+    if tuple(label for label in in_e if label not in units) in following:
         return best
     least = _seconds(given) / _WORTH_LEAVING
-    for order in (units + each for each in likely):
+    for order in (units + each for each in dict.fromkeys(following + matrices)):
         spec = spelt((in_a, in_b), order)
         if (seconds := _seconds(Contraction(spec, a, b))) < least:
             best, least = Order(spec, tuple(map(order.index, in_e))), seconds
     return best
 
 
-def _likely(given: Contraction) -> Iterator[Labels]:
-    """The larger operand's order with the other's indices before and after it, and the two orders
-    of a batch of matrices."""
+def _likely(given: Contraction) -> tuple[list[Labels], list[Labels]]:
+    """The larger operand's order with the other's indices put into it, and the two orders of a
+    batch of matrices."""
     sizes, strides = given.einsum.sizes, given.index_strides()
     kept = [label for label in given.einsum.e if sizes[label] > 1]
     large = int(given.b.size > given.a.size)
@@ -76,12 +75,9 @@ def _likely(given: Contraction) -> Iterator[Labels]:
     second = [label for label in kept if label not in first + second] + second
     batch = [label for label in first if strides[label][1 - large]]
     rest = [label for label in first if label not in batch]
-    yield from (
-        (*first, *second),
-        (*second, *first),
-        (*batch, *rest, *second),
-        (*batch, *second, *rest),
-    )
+    following = [(*first, *second), (*second, *first)]
+    matrices = [(*batch, *rest, *second), (*batch, *second, *rest)]
+    return (following + matrices, []) if first == batch + rest else (following, matrices)
 
 
 def _seconds(argument: Contraction) -> float:
