@@ -58,7 +58,7 @@ Shape::Shape(const Nest& nest, const Routines& routines, const Scheme& scheme,
     patches.push_back({runs[scheme.pairs], repeats, rows, depth, 0, b.vectors, edge});
     return;
   }
-  if (scheme.streams && !scheme.dots) {
+  if (scheme.sweeps()) {
     patches.push_back({scheme.pairs ? routines.streams.paired : routines.streams.scaled[b.rows - 1],
                        repeats, rows, depth, 0, b.vectors, edge});
     return;
